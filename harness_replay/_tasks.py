@@ -1,0 +1,165 @@
+"""Tasks that the library owns, so that a caller's cancellation cannot cut their work short.
+
+An anyio shield does not stop `Task.cancel()` or `asyncio.timeout`. A task of our own does.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any, Generic, Protocol, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+T = TypeVar("T")
+
+log = logging.getLogger("harness_replay")
+
+# The loop holds tasks weakly.
+_running: set[asyncio.Task[Any]] = set()
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled():
+        task.exception()  # Its waiter may have left; that is no reason for asyncio to complain.
+
+
+def _report(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a background task failed", exc_info=error)
+
+
+def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work whose result, or error, a caller collects with `result_of`."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work that handles its own errors. One that escapes is a bug, and is logged."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_report)
+    return task
+
+
+async def result_of(task: asyncio.Future[T]) -> T:
+    """Wait for a task. If the caller is cancelled, the task goes on."""
+    if not task.done():
+        await asyncio.wait((task,))
+    return task.result()
+
+
+async def stop(task: asyncio.Task[Any] | None) -> None:
+    """Cancel a task and wait until it has gone."""
+    if task is not None and not task.done():
+        task.cancel()
+        await asyncio.wait((task,))
+
+
+class Doorbell:
+    """Wakes whoever is waiting. It carries no data, so a cancelled waiter loses none."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    def wait(self) -> Awaitable[None]:
+        if self._event is None:
+            self._event = anyio.Event()
+        return self._event.wait()
+
+
+class Host:
+    """An anyio task group inside a private task, so that any task may start children in it.
+
+    The private task exists only while there are children. They must not raise.
+    """
+
+    def __init__(self) -> None:
+        self._queued: list[Callable[[], Awaitable[None]]] = []
+        self._group: TaskGroup | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._children = 0
+
+    def start_soon(self, child: Callable[[], Awaitable[None]]) -> None:
+        if self._group is not None and self._children:
+            self._adopt(self._group, child)
+            return
+        self._queued.append(child)
+        if self._task is None:
+            self._task = background(self._run())
+
+    async def join(self) -> None:
+        if self._task is not None:
+            await result_of(self._task)
+
+    def _adopt(self, group: TaskGroup, child: Callable[[], Awaitable[None]]) -> None:
+        async def counted() -> None:
+            try:
+                await child()
+            finally:
+                self._children -= 1
+
+        self._children += 1
+        group.start_soon(counted)
+
+    async def _run(self) -> None:
+        try:
+            while self._queued:
+                async with anyio.create_task_group() as self._group:
+                    while self._queued:
+                        self._adopt(self._group, self._queued.pop())
+        finally:
+            self._group = self._task = None
+
+
+class _Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
+
+
+class Opening(Generic[C]):
+    """Use with `async with`, or await it and call `aclose()` yourself."""
+
+    def __init__(self, open_: Callable[[], Coroutine[Any, Any, C]]) -> None:
+        self._open = open_
+        self._entered: list[C] = []
+
+    def __await__(self) -> Generator[Any, None, C]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> C:
+        self._entered.append(await self._open())
+        return self._entered[-1]
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._entered.pop().aclose()
+
+
+async def acquire(work: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[None]]) -> T:
+    """Get a resource. If the caller is cancelled meanwhile, `undo` gives it back."""
+    task = start(work)
+
+    async def give_back() -> None:
+        await asyncio.wait((task,))
+        if not task.cancelled() and task.exception() is None:
+            await undo(task.result())
+
+    try:
+        return await result_of(task)
+    except asyncio.CancelledError:
+        background(give_back())
+        raise

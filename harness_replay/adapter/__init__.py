@@ -1,0 +1,1 @@
+"""Streams that repair their own gaps, and the adapter that a user interface holds."""

@@ -1,0 +1,1 @@
+"""Where bytes are kept. Each backend meets `journal.backend.Backend`."""

@@ -1,0 +1,216 @@
+"""Every error that the library raises, apart from ValueError and TypeError for wrong arguments.
+
+HarnessError
+├── InvalidEventError
+├── IdempotencyCollisionError
+├── MissingExtraError
+├── StoreError
+│   ├── StoreClosedError
+│   ├── ReadOnlyError
+│   └── WriteError
+├── LeaseHeldError
+├── LeaseLostError
+├── SessionClosedError
+├── SessionDeletedError
+├── SessionExistsError
+├── SessionNotFoundError
+├── FollowUnsupportedError
+├── SubscriptionLossError
+├── ReplayError
+│   ├── ReplayReadError
+│   ├── ReplayDecodeError
+│   ├── ReplayGapError
+│   ├── BlobUnavailableError
+│   ├── BlobIntegrityError
+│   └── BlobPointerIDMismatchError
+├── GateNotOpenError
+├── InvalidAnswerError
+├── TurnStateError
+│   ├── TurnInProgressError
+│   ├── TurnPausedError
+│   ├── TurnExistsError
+│   └── NothingToResumeError
+├── TurnInterruptedError
+├── OutcomeUnknownError
+└── ToolFailedError
+"""
+
+
+class HarnessError(Exception):
+    """The root of the tree. `session_id` and `seq` name the place, where there is one."""
+
+    def __init__(
+        self, message: str = "", *, session_id: str | None = None, seq: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.session_id = session_id
+        self.seq = seq
+
+
+class InvalidEventError(HarnessError):
+    """The value could not be replayed, so it was not stored. The session goes on."""
+
+
+class IdempotencyCollisionError(HarnessError):
+    """A known id or key came back with other content. Nothing was written."""
+
+
+class MissingExtraError(HarnessError, ImportError):
+    """An optional dependency is absent."""
+
+    @classmethod
+    def naming(cls, extra: str) -> "MissingExtraError":
+        return cls(
+            f"this needs the {extra!r} extra: install harness-replay[{extra}] "
+            f"(in a checkout: pip install '.[{extra}]')"
+        )
+
+
+class StoreError(HarnessError):
+    """The store cannot be opened or reached."""
+
+
+class StoreClosedError(StoreError):
+    """The harness was closed."""
+
+
+class ReadOnlyError(StoreError):
+    """The store was opened for reading only."""
+
+
+class WriteError(StoreError):
+    """A write failed, and may have been written. Reopen the session and publish it again."""
+
+
+class LeaseHeldError(HarnessError):
+    """Another writer holds the session."""
+
+    @classmethod
+    def naming(cls, session_id: str) -> "LeaseHeldError":
+        return cls(
+            f"another writer holds session {session_id!r}; try again when it has closed",
+            session_id=session_id,
+        )
+
+
+class LeaseLostError(HarnessError):
+    """Another writer took the session over. Nothing was written."""
+
+
+class SessionClosedError(HarnessError):
+    """The session was closed."""
+
+
+class SessionDeletedError(HarnessError):
+    """The session was deleted, and its id is never used again."""
+
+    @classmethod
+    def naming(cls, session_id: str) -> "SessionDeletedError":
+        return cls(
+            f"session {session_id!r} was deleted and its id is never reused; choose another id",
+            session_id=session_id,
+        )
+
+
+class SessionExistsError(HarnessError):
+    """The target of an import, copy or salvage already holds other records."""
+
+    @classmethod
+    def naming(cls, session_id: str) -> "SessionExistsError":
+        return cls(
+            f"session {session_id!r} exists already; choose another id or another store",
+            session_id=session_id,
+        )
+
+
+class SessionNotFoundError(HarnessError):
+    """An operation named a session that the store does not have."""
+
+
+class FollowUnsupportedError(HarnessError):
+    """A cursor was asked to follow; `Harness.watch` does that."""
+
+
+class SubscriptionLossError(HarnessError):
+    """The hub dropped a subscriber whose buffer was full of durable events."""
+
+
+class ReplayError(HarnessError):
+    """The journal cannot supply the record at `seq`."""
+
+
+class ReplayReadError(ReplayError):
+    """An I/O failure, a bad checksum or a wrong seq."""
+
+
+class ReplayDecodeError(ReplayError):
+    """A bad envelope, pointer or body, or an unknown version, kind or type."""
+
+
+class ReplayGapError(ReplayError):
+    """The journal lacks a range that a live reader needs."""
+
+
+class BlobUnavailableError(ReplayError):
+    """The blob of an offloaded record cannot be fetched."""
+
+
+class BlobIntegrityError(ReplayError):
+    """A blob has the wrong size or hash."""
+
+
+class BlobPointerIDMismatchError(ReplayError):
+    """A blob holds a record with another id than its pointer."""
+
+
+class GateNotOpenError(HarnessError):
+    """The gate is unknown or closed. `action` and `by` name the answer that won, if one did."""
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        session_id: str | None = None,
+        seq: int | None = None,
+        action: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        super().__init__(message, session_id=session_id, seq=seq)
+        self.action = action
+        self.by = by
+
+
+class InvalidAnswerError(HarnessError):
+    """The gate does not offer this answer. It stays open."""
+
+
+class TurnStateError(HarnessError):
+    """The call does not fit the state that the turn is in."""
+
+
+class TurnInProgressError(TurnStateError):
+    """The loop is running another turn."""
+
+
+class TurnPausedError(TurnStateError):
+    """The loop has a paused turn, which must be resumed or abandoned first."""
+
+
+class TurnExistsError(TurnStateError):
+    """A turn with this id was started before."""
+
+
+class NothingToResumeError(TurnStateError):
+    """No paused turn matches."""
+
+
+class TurnInterruptedError(HarnessError):
+    """Someone interrupted the turn, and its block was cancelled."""
+
+
+class OutcomeUnknownError(HarnessError):
+    """A tool started and no outcome was recorded, so it is not called again."""
+
+
+class ToolFailedError(HarnessError):
+    """The stored outcome of a tool is an exception."""

@@ -1,0 +1,1 @@
+"""What happened in a session: types, the registry and the transcript fold. No I/O."""

@@ -1,0 +1,163 @@
+"""The built-in events. Their tags and field names are part of the stored format."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from harness_replay.events.base import EphemeralEvent, Event, Instant, Visibility
+from harness_replay.events.messages import Message
+
+MAIN_LOOP = "main"
+# A gate that offers this action is a free question, and takes the answer as `text`.
+FREE_ANSWER = "answer"
+
+Channel = Literal["text", "thinking"]
+Outcome = Literal["done", "failed", "unknown"]
+Resolution = Literal["answered", "expired", "interrupted", "abandoned"]
+
+
+class SessionStarted(Event, frozen=True, kw_only=True):
+    title: str | None = None
+    metadata: dict[str, Any] = {}
+
+
+class SessionStopped(Event, frozen=True, kw_only=True):
+    """The application considers the conversation over. Closing a session does not write this."""
+
+
+class LoopStarted(Event, frozen=True, kw_only=True):
+    name: str | None = None
+    parent_loop_id: str | None = None
+    tool_call_id: str | None = None
+
+
+class TurnStarted(Event, frozen=True, kw_only=True):
+    message: Message | None = None
+    retry_of: str | None = None
+    parent_turn_id: str | None = None
+    # The turn that owns this one's keys, where that is another: the first of its retries.
+    keys_of: str | None = None
+
+
+class TurnResumed(Event, frozen=True, kw_only=True):
+    parent_turn_id: str | None = None
+    keys_of: str | None = None
+
+
+class TurnPaused(Event, frozen=True, kw_only=True):
+    """No code runs the turn, and it can be resumed."""
+
+
+class TurnDone(Event, frozen=True, kw_only=True):
+    pass
+
+
+class TurnFailed(Event, frozen=True, kw_only=True):
+    """`error` is the exception's class. Its text may hold secrets, so it is stored internally."""
+
+    error: str = ""
+
+
+class TurnInterrupted(Event, frozen=True, kw_only=True):
+    reason: Literal["interrupted", "cancelled", "abandoned", "crashed"] = "interrupted"
+    by: str | None = None
+
+
+class StepDone(Event, frozen=True, kw_only=True):
+    """Finished messages. `partial` marks text that was cut off."""
+
+    messages: list[Message] = []
+    key: str | None = None
+    partial: bool = False
+
+
+class MessagesRetracted(Event, frozen=True, kw_only=True):
+    """Takes the messages of earlier events out of the transcript. The journal keeps them."""
+
+    event_ids: list[str]
+
+
+class ToolStarted(Event, frozen=True, kw_only=True):
+    key: str
+    name: str
+    tool_call_id: str | None = None
+
+
+class ToolFinished(Event, frozen=True, kw_only=True):
+    """A later one for the same key can replace the outcome "unknown"."""
+
+    key: str
+    outcome: Outcome
+    tool_call_id: str | None = None
+
+
+class Gate(msgspec.Struct, frozen=True, kw_only=True):
+    """A question that waits for a person."""
+
+    id: str
+    key: str
+    session_id: str
+    loop_id: str | None = None
+    turn_id: str | None = None
+    title: str = ""
+    body: str = ""
+    actions: tuple[str, ...] = ("approve", "deny")
+    tool_call_id: str | None = None
+    deadline: Instant | None = None
+
+
+class GateOpened(Event, frozen=True, kw_only=True):
+    gate: Gate
+
+
+class GateResolved(Event, frozen=True, kw_only=True):
+    """A gate closed. `action` is None unless someone answered."""
+
+    gate_id: str
+    action: str | None = None
+    text: str | None = None
+    by: str | None = None
+    reason: Resolution = "answered"
+    answer_id: str | None = None
+
+
+class InternalNote(Event, frozen=True, kw_only=True):
+    """Data that no public view shows: a tool's arguments or result, a framework's own state."""
+
+    visibility: Visibility = "internal"
+    topic: str
+    data: Any = None
+
+
+class TokenDelta(EphemeralEvent, frozen=True, kw_only=True):
+    """More text of an open step. `offset` counts the characters of its channel before it."""
+
+    text: str
+    channel: Channel = "text"
+    offset: int = 0
+
+
+class DraftDiscarded(EphemeralEvent, frozen=True, kw_only=True):
+    """The open step's tokens came to nothing, as when a resumed turn repeats a stored step."""
+
+
+TURN_ENDS = (TurnDone, TurnFailed, TurnInterrupted)
+
+BUILT_IN: tuple[type[Event], ...] = (
+    SessionStarted,
+    SessionStopped,
+    LoopStarted,
+    TurnStarted,
+    TurnResumed,
+    TurnPaused,
+    *TURN_ENDS,
+    StepDone,
+    MessagesRetracted,
+    ToolStarted,
+    ToolFinished,
+    GateOpened,
+    GateResolved,
+    InternalNote,
+    TokenDelta,
+    DraftDiscarded,
+)

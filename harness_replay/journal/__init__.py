@@ -1,0 +1,1 @@
+"""Records, their stored form, the backend seam, cursors and the writer."""

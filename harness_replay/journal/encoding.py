@@ -1,0 +1,163 @@
+"""Turning values into stored JSON, and refusing what could not be replayed.
+
+msgspec encodes much that it will not decode, so everything is decoded once before it is stored.
+Live readers get that decoded copy, which is why they see exactly what a replay yields.
+"""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import anyio.to_thread
+import msgspec
+
+from harness_replay.errors import InvalidEventError
+from harness_replay.events.base import EphemeralEvent, Event
+from harness_replay.events.registry import Registry
+from harness_replay.journal.backend import Entry, Lease, Staging
+from harness_replay.journal.dialect import PRIVATE_KINDS
+from harness_replay.journal.records import EventRecord, Record
+from harness_replay.limits import Limits
+
+# msgspec's errors, those of a class's own __post_init__, and nesting too deep for the stack.
+CODEC_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError)
+
+_KINDS: dict[type, str] = {cls: kind for kind, cls in PRIVATE_KINDS.items()}
+_encode = msgspec.json.Encoder().encode
+
+
+class Encoded(NamedTuple):
+    kind: str
+    id: str
+    body: bytes
+    record: Record
+
+
+def mend_text(text: str) -> str:
+    """Replace lone surrogates, which no UTF-8 can hold, with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _mend(value: Any) -> Any:
+    if isinstance(value, str):
+        return mend_text(value)
+    if isinstance(value, dict):
+        return {_mend(key): _mend(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_mend(item) for item in value]
+    return value
+
+
+def _nests_deeper(body: bytes, levels: int) -> bool:
+    if body.count(b"{") + body.count(b"[") <= levels:
+        return False
+    containers = [msgspec.json.decode(body)]
+    for _ in range(levels):
+        containers = [
+            child
+            for parent in containers
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+    return bool(containers)
+
+
+def to_json(value: object) -> bytes:
+    try:
+        body = _encode(value)
+    except UnicodeEncodeError:
+        body = _encode(_mend(msgspec.to_builtins(value)))
+    if b"\n" in body or b"\r" in body:  # Only a Raw field can bring these in.
+        body = msgspec.json.format(body, indent=-1)
+    return body
+
+
+def fingerprint(value: object) -> bytes:
+    """Equal for equal content, whatever the order of keys and sets."""
+    return msgspec.json.encode(value, order="deterministic")
+
+
+class Encoder:
+    def __init__(self, registry: Registry, limits: Limits, session_id: str) -> None:
+        self._decoders = registry.decoders
+        self._limits = limits
+        self._session_id = session_id
+
+    def record(self, item: Event | Record) -> Encoded:
+        if isinstance(item, EventRecord):
+            item = item.event
+        if isinstance(item, Event):
+            if isinstance(item, EphemeralEvent):
+                raise self._refusal(item, "it is ephemeral; pass it to emit()")
+            event, body = self.event(item)
+            return Encoded("event", event.event_id, body, EventRecord(event))
+        record, body = self._round_trip(item, msgspec.json.Decoder(type(item)))
+        return Encoded(_KINDS[type(item)], record.id, body, record)
+
+    def event(self, event: Event) -> tuple[Event, bytes]:
+        """The event as every reader will see it, and its JSON."""
+        decoder = self._decoders.get(type(event))
+        if decoder is None:
+            raise self._refusal(event, "its class is not in connect(events=[...])")
+        if event.session_id is not None and str(event.session_id) != self._session_id:
+            raise self._refusal(
+                event, f"it belongs to session {event.session_id!r}; leave session_id unset"
+            )
+        return self._round_trip(event, decoder)
+
+    def plain(self, value: object) -> Any:
+        """A value as JSON holds it: what a replay would give for a field of any type."""
+        try:
+            try:
+                body = fingerprint(value)  # Sets come out sorted, so equal in every process.
+            except (UnicodeEncodeError, TypeError):
+                body = to_json(value)
+            return msgspec.json.decode(body)
+        except CODEC_ERRORS as error:
+            raise self._refusal(value, f"{error}; use values that JSON can hold") from error
+
+    def _round_trip(self, value: Any, decoder: msgspec.json.Decoder[Any]) -> tuple[Any, bytes]:
+        limits = self._limits
+        try:
+            if isinstance(value, Event):
+                value = msgspec.structs.replace(value, session_id=self._session_id)
+            body = to_json(value)
+            if len(body) > limits.record_bytes:
+                raise self._refusal(
+                    value,
+                    f"it takes {len(body)} bytes and the limit is {limits.record_bytes}; "
+                    "split it, or raise Limits.record_bytes",
+                )
+            if _nests_deeper(body, limits.nesting_levels):
+                raise RecursionError
+            return decoder.decode(body), body
+        except RecursionError:
+            raise self._refusal(
+                value,
+                f"it nests deeper than {limits.nesting_levels} levels; "
+                "flatten it, or raise Limits.nesting_levels",
+            ) from None
+        except CODEC_ERRORS as error:
+            raise self._refusal(
+                value, f"it could not be replayed ({error}); correct that field"
+            ) from error
+
+    def _refusal(self, value: object, reason: str) -> InvalidEventError:
+        return InvalidEventError(
+            f"{type(value).__name__} was refused: {reason}", session_id=self._session_id
+        )
+
+
+async def sha256_of(data: bytes) -> str:
+    return await anyio.to_thread.run_sync(lambda: hashlib.sha256(data).hexdigest())
+
+
+async def offload(entry: Entry, sink: Lease | Staging) -> Entry:
+    """Store an entry as a blob, and give back the pointer that takes its place."""
+    blob = b'{"kind":"%b","id":%b,"body":%b}\n' % (
+        entry.kind.encode(),
+        _encode(entry.id),
+        entry.body,
+    )
+    sha256 = await sha256_of(blob)
+    await sink.put_blob(sha256, blob)
+    return Entry("blob", entry.id, _encode({"size": len(blob), "sha256": sha256}), entry.end)

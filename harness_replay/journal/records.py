@@ -1,0 +1,58 @@
+"""The four kinds of record."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from harness_replay.events.base import Event
+from harness_replay.events.types import Gate
+
+
+class EventRecord(msgspec.Struct, frozen=True):
+    event: Event
+
+    @property
+    def id(self) -> str:
+        return self.event.event_id
+
+
+class CommandRecord(msgspec.Struct, frozen=True):
+    """Someone's intent: a "Prompt", an "Answer" or an "Interrupt", stored with its event."""
+
+    id: str
+    type: str
+    data: dict[str, Any] = {}
+
+
+class FenceRecord(msgspec.Struct, frozen=True):
+    """A writer took the session over."""
+
+    id: str
+    epoch: int
+
+
+class GatePreparedRecord(msgspec.Struct, frozen=True):
+    """A gate's private payload, which only the record view shows."""
+
+    id: str
+    gate: Gate
+    private: Any = None
+
+
+Record = EventRecord | CommandRecord | FenceRecord | GatePreparedRecord
+
+
+class RecordDelivery(NamedTuple):
+    record: Record
+    seq: int
+
+
+class StoredRecord(NamedTuple):
+    """A record with its stored JSON, for the command line and for copies. Blobs are resolved."""
+
+    seq: int
+    kind: str
+    type: str
+    id: str
+    body: bytes
+    record: Record

@@ -1,0 +1,181 @@
+"""Replay: the three views of a store's journals."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from harness_replay._ids import Id, id_text, loop_to_read, session_id_text
+from harness_replay.errors import FollowUnsupportedError, ReadOnlyError, StoreClosedError
+from harness_replay.events.registry import Registry
+from harness_replay.journal.backend import Backend, Reader, Snapshot
+from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
+from harness_replay.journal.records import RecordDelivery, StoredRecord
+from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
+from harness_replay.journal.views import Decoders, EventView, RecordView, StoredView, ViewName
+from harness_replay.limits import MAX_SEQ, Limits
+
+C = TypeVar("C", bound=Cursor[Any])
+
+
+class Journals:
+    """The package's own access to a store. Session ids are checked before they get here."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        backend: Backend | None,
+        registry: Registry,
+        limits: Limits,
+        *,
+        keep_unknown: bool,
+    ) -> None:
+        self._reader = reader
+        self._backend = backend
+        self._decoders = Decoders(registry, reader.dialect)
+        self.registry = registry
+        self.limits = limits
+        self.keep_unknown = keep_unknown
+        self.writable = backend is not None
+        self.closed = False
+
+    @property
+    def reader(self) -> Reader:
+        if self.closed:
+            raise StoreClosedError("the harness is closed; connect again")
+        return self._reader
+
+    @property
+    def backend(self) -> Backend:
+        if self.closed:
+            raise StoreClosedError("the harness is closed; connect again")
+        if self._backend is None:
+            raise ReadOnlyError(
+                "the store is open for reading only; connect without read_only=True "
+                "(a looprig store is never writable)"
+            )
+        return self._backend
+
+    def events(
+        self,
+        session_id: str,
+        first: int,
+        last: int = MAX_SEQ,
+        *,
+        view: ViewName = "public",
+        loop_id: str | None = None,
+        snapshot: Snapshot | None = None,
+    ) -> EventCursor:
+        shape = EventView(self._decoders, view, keep_unknown=self.keep_unknown, loop_id=loop_id)
+        return EventCursor(self.reader, session_id, shape, first, last, snapshot)
+
+    def records(
+        self,
+        session_id: str,
+        first: int,
+        last: int = MAX_SEQ,
+        *,
+        keep_unknown: bool = True,
+        snapshot: Snapshot | None = None,
+    ) -> RecordCursor:
+        """By default lenient: our own bookkeeping must not depend on an application's classes."""
+        shape = RecordView(self._decoders, "records", keep_unknown=keep_unknown)
+        return RecordCursor(self.reader, session_id, shape, first, last, snapshot)
+
+    def stored(
+        self,
+        session_id: str,
+        first: int = 1,
+        last: int = MAX_SEQ,
+        *,
+        view: ViewName = "records",
+        loop_id: str | None = None,
+    ) -> Cursor[StoredRecord]:
+        shape = StoredView(self._decoders, view, keep_unknown=True, loop_id=loop_id)
+        return Cursor(self.reader, session_id, shape, first, last)
+
+    async def record_at(self, session_id: str, seq: int) -> RecordDelivery:
+        return await anext(self.records(session_id, seq, seq))
+
+    async def find(self, session_id: str, record_id: str) -> RecordDelivery | None:
+        seq = (await self.backend.find(session_id, [record_id])).get(record_id)
+        return None if seq is None else await self.record_at(session_id, seq)
+
+
+class Replayer(Generic[C]):
+    """Opens cursors on one view of one session. Making one does no I/O."""
+
+    def __init__(
+        self,
+        journals: Journals,
+        session_id: Id,
+        request: StoreReplayRequest | None,
+        make_cursor: Callable[[str, int, str | None, Snapshot], C],
+    ) -> None:
+        self._journals = journals
+        self._session_id = session_id_text(session_id)
+        self._from_seq = request.from_seq if request else 0
+        self._make_cursor = make_cursor
+
+    async def open(self, request: ReplayRequest | None = None) -> C:
+        """Pin the tip and give a cursor. If cancelled, nothing is left open."""
+        request = request or ReplayRequest()
+        session_id = self._session_id
+        if request.session_id is not None and id_text(request.session_id) != session_id:
+            raise ValueError(
+                f"the request names session {request.session_id!r}, "
+                f"but this replayer reads {session_id!r}"
+            )
+        if request.follow:
+            raise FollowUnsupportedError(
+                "a cursor ends at the tip; use harness.watch() to follow a session",
+                session_id=session_id,
+            )
+        loop_id = loop_to_read(request.loop_id)
+        snapshot = await self._journals.reader.snapshot(session_id)
+        first = max(self._from_seq, request.start.seq)
+        return self._make_cursor(session_id, first, loop_id, snapshot)
+
+
+class Store:
+    """Cold, ordered reads of journals. Get one as `harness.store`."""
+
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
+
+    def open_event_replayer(
+        self, session_id: Id, request: StoreReplayRequest | None = None
+    ) -> Replayer[EventCursor]:
+        """Public events."""
+        return self._event_replayer(session_id, request, "public")
+
+    def open_internal_event_replayer(
+        self, session_id: Id, request: StoreReplayRequest | None = None
+    ) -> Replayer[EventCursor]:
+        """Public and internal events."""
+        return self._event_replayer(session_id, request, "internal")
+
+    def open_internal_record_replayer(
+        self, session_id: Id, request: StoreReplayRequest | None = None
+    ) -> Replayer[RecordCursor]:
+        """Every record, private payloads included. Never narrowed to a loop."""
+        journals = self._journals
+
+        def make(session: str, first: int, _: str | None, snapshot: Snapshot) -> RecordCursor:
+            keep_unknown = journals.keep_unknown
+            return journals.records(session, first, keep_unknown=keep_unknown, snapshot=snapshot)
+
+        return Replayer(journals, session_id, request, make)
+
+    async def tip(self, session_id: Id) -> int:
+        """The last durable seq, or 0 for an unknown session. Raises if the end is damaged."""
+        snapshot = await self._journals.reader.snapshot(session_id_text(session_id))
+        if snapshot.fault is not None:
+            raise snapshot.fault
+        return snapshot.tip
+
+    def _event_replayer(
+        self, session_id: Id, request: StoreReplayRequest | None, view: ViewName
+    ) -> Replayer[EventCursor]:
+        def make(session: str, first: int, loop: str | None, snapshot: Snapshot) -> EventCursor:
+            return self._journals.events(session, first, view=view, loop_id=loop, snapshot=snapshot)
+
+        return Replayer(self._journals, session_id, request, make)

@@ -1,0 +1,116 @@
+"""Which records a cursor yields, and in what shape."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from harness_replay.events.base import Delivery, Event
+from harness_replay.events.registry import Registry
+from harness_replay.journal.backend import Dialect, Envelope
+from harness_replay.journal.dialect import PRIVATE_KINDS
+from harness_replay.journal.encoding import CODEC_ERRORS
+from harness_replay.journal.records import EventRecord, Record, RecordDelivery, StoredRecord
+
+T = TypeVar("T")
+ViewName = Literal["public", "internal", "records"]
+
+_new_tuple = tuple.__new__  # Half the cost of a named tuple's own constructor.
+
+
+class Decoders:
+    """What the views of one store share."""
+
+    def __init__(self, registry: Registry, dialect: Dialect) -> None:
+        self.registry = registry
+        self.dialect = dialect
+        self.event_line = _line_type("event", registry.durable_union)
+        lines: Any = self.event_line
+        for kind, body in PRIVATE_KINDS.items():
+            lines |= _line_type(kind, body)
+        self._lines = msgspec.json.Decoder(lines)
+
+    def lines(self, data: bytes | memoryview, first: int) -> list[Any] | None:
+        """Decode many lines in one call. None if any of them needs a closer look."""
+        try:
+            lines = self._lines.decode_lines(data)
+        except CODEC_ERRORS:
+            return None
+        in_order = [line.seq for line in lines] == list(range(first, first + len(lines)))
+        return lines if in_order and lines else None
+
+
+def _line_type(kind: str, body: Any) -> type:
+    fields = [("seq", int), ("body", body)]
+    return msgspec.defstruct("Line", fields, tag=kind, tag_field="kind")
+
+
+class View(Generic[T]):
+    # Whether `from_lines` can stand in for `from_envelope`.
+    takes_lines = True
+
+    def __init__(
+        self, decoders: Decoders, name: ViewName, *, keep_unknown: bool, loop_id: str | None = None
+    ) -> None:
+        self.decoders = decoders
+        self._name = name
+        self._keep_unknown = keep_unknown
+        self._loop_id = loop_id
+
+    def from_lines(self, lines: list[Any]) -> list[T]:
+        raise NotImplementedError
+
+    def from_envelope(self, envelope: Envelope, seq: int) -> T | None:
+        if envelope.kind != "event" and self._name != "records":
+            return None
+        record = self.decoders.dialect.record(
+            envelope, self.decoders.registry, keep_unknown=self._keep_unknown
+        )
+        if isinstance(record, EventRecord) and not self._shows(record.event):
+            return None
+        return self._shape(envelope, record, seq)
+
+    def _shows(self, event: Event) -> bool:
+        if self._name == "records":
+            return True
+        if self._name == "public" and event.visibility != "public":
+            return False
+        return self._loop_id is None or event.loop_id in (None, self._loop_id)
+
+    def _shape(self, envelope: Envelope, record: Record, seq: int) -> T:
+        raise NotImplementedError
+
+
+class EventView(View[Delivery]):
+    def from_lines(self, lines: list[Any]) -> list[Delivery]:
+        event_line, shows = self.decoders.event_line, self._shows
+        return [
+            _new_tuple(Delivery, (line.body, line.seq))
+            for line in lines
+            if type(line) is event_line and shows(line.body)
+        ]
+
+    def _shape(self, envelope: Envelope, record: Any, seq: int) -> Delivery:
+        return Delivery(record.event, seq)
+
+
+class RecordView(View[RecordDelivery]):
+    def from_lines(self, lines: list[Any]) -> list[RecordDelivery]:
+        event_line = self.decoders.event_line
+        return [
+            _new_tuple(
+                RecordDelivery,
+                (EventRecord(line.body) if type(line) is event_line else line.body, line.seq),
+            )
+            for line in lines
+        ]
+
+    def _shape(self, envelope: Envelope, record: Record, seq: int) -> RecordDelivery:
+        return RecordDelivery(record, seq)
+
+
+class StoredView(View[StoredRecord]):
+    takes_lines = False
+
+    def _shape(self, envelope: Envelope, record: Record, seq: int) -> StoredRecord:
+        type_name = self.decoders.dialect.type_name(envelope, record)
+        return StoredRecord(seq, envelope.kind, type_name, envelope.id, envelope.body, record)

@@ -1,0 +1,1 @@
+"""The hub, drafts of open steps, and following a session that others write."""

@@ -1,0 +1,1 @@
+"""The controller of a session: turns, gates, tools and recovery."""
