@@ -23,7 +23,7 @@ class Decoders:
     def __init__(self, registry: Registry, dialect: Dialect) -> None:
         self.registry = registry
         self.dialect = dialect
-        self.event_line = _line_type("event", registry.durable_union)
+        self.event_line: Any = _line_type("event", registry.durable_union)
         lines: Any = self.event_line
         for kind, body in PRIVATE_KINDS.items():
             lines |= _line_type(kind, body)
