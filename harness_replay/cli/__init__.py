@@ -1,0 +1,14 @@
+"""The `harness-replay` command."""
+
+import click
+
+from harness_replay.cli.common import CommandGroup
+
+
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="harness-replay", prog_name="harness-replay")
+def main() -> None:
+    """Read, follow and look after the journals of AI-agent sessions.
+
+    A STORE is a directory, a postgresql:// URL, or looprig:PATH for a store that Go wrote.
+    """

@@ -1,0 +1,172 @@
+"""What every command needs: a store, output that a terminal cannot misread, and error reports.
+
+A command looks like this, and leaves its errors to the group:
+
+    @click.command()
+    @click.argument("store")
+    @json_option
+    @run_async
+    async def example(store: str, as_json: bool) -> None:
+        async with open_store(store) as harness: ...
+"""
+
+import asyncio
+import functools
+import io
+import os
+import re
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, NoReturn, ParamSpec
+
+import click
+
+from harness_replay._ids import session_id_text
+from harness_replay.errors import HarnessError, SessionDeletedError, SessionNotFoundError
+from harness_replay.harness import Harness, connect
+from harness_replay.journal.encoding import to_json
+
+P = ParamSpec("P")
+
+# Controls, line separators, characters that reorder text, and what UTF-8 cannot hold.
+_ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_ACTIVE_IN_TEXT = re.compile(rf"[\x00-\x1f{_ACTIVE}]")
+_ACTIVE_IN_JSON = re.compile(f"[{_ACTIVE}]")
+_PASSWORD = re.compile(r"(://[^:/\s]*:).*(?=@)|(password=)[^&\s]*", re.IGNORECASE)
+
+
+def inert(text: object) -> str:
+    """Text on one line, with escapes in place of whatever a terminal would act on."""
+    return _ACTIVE_IN_TEXT.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """Print one line of inert text."""
+    click.echo(inert(text), err=err)
+
+
+def json_line(value: object) -> bytes:
+    """One line of JSON, with its newline. A `msgspec.Raw` in the value goes in as it is."""
+    line = to_json(value)
+    if not line.isascii() or b"\x7f" in line:
+        # JSON allows these only inside strings, where an escape means the same.
+        line = _ACTIVE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line.decode()).encode()
+    return line + b"\n"
+
+
+def print_json(value: object, *, err: bool = False) -> None:
+    click.echo(json_line(value), nl=False, err=err)
+
+
+def error_fields(error: BaseException) -> dict[str, object]:
+    """An error as `--json` reports it."""
+    message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+    return {
+        "error": type(error).__name__,
+        "seq": getattr(error, "seq", None),
+        "message": without_passwords(message),
+    }
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+
+def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
+    """Make a coroutine function the callback of a click command."""
+
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        asyncio.run(command(*args, **kwargs))
+
+    return run
+
+
+@asynccontextmanager
+async def open_store(
+    target: str, *, write: bool = False, create: bool = False
+) -> AsyncIterator[Harness]:
+    """Open a store, keeping unknown event types. Only `create` makes one that is not there."""
+    if not create:
+        async with connect(target, unknown="keep", read_only=True) as harness:
+            if not write:
+                yield harness
+                return
+    async with connect(target, unknown="keep") as harness:
+        yield harness
+
+
+async def require_session(harness: Harness, session_id: str) -> None:
+    """The library reads an unknown session as empty. At a prompt it is a typing mistake."""
+    head = (await harness._journals.reader.heads([session_id_text(session_id)])).get(session_id)
+    if head is None:
+        raise SessionNotFoundError(
+            f"the store has no session {session_id!r}; 'harness-replay ls' lists its sessions",
+            session_id=session_id,
+        )
+    if head.deleted:
+        raise SessionDeletedError.naming(session_id)
+
+
+@contextmanager
+def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal. Gives a function that advances it."""
+    from rich.console import Console  # Imported late: most commands start without rich.
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )
+    with bar:
+        yield functools.partial(bar.advance, bar.add_task(inert(description), total=total))
+
+
+class CommandGroup(click.Group):
+    """Ends every failure with one line on standard error and a fitting exit status."""
+
+    def invoke(self, ctx: click.Context) -> None:
+        as_json = "--json" in ctx.args
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            try:
+                super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            _leave(ctx, 128 + signal.SIGPIPE)
+        except KeyboardInterrupt:
+            _leave(ctx, 128 + signal.SIGINT)
+        except (HarnessError, ValueError, OSError, click.ClickException) as error:
+            _report(error, as_json=as_json)
+            _leave(ctx, error.exit_code if isinstance(error, click.ClickException) else 1)
+
+
+def _report(error: Exception, *, as_json: bool) -> None:
+    fields = error_fields(error)
+    if as_json:
+        print_json(fields, err=True)
+    elif isinstance(error, click.UsageError) and error.ctx is not None:
+        say(f"error: {fields['message']} See '{error.ctx.command_path} --help'.", err=True)
+    else:
+        say(f"error: {fields['message']}", err=True)
+
+
+def _leave(ctx: click.Context, status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Or Python would try again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    ctx.exit(status)
