@@ -7,6 +7,8 @@ MIB = 1024 * KIB
 
 MAX_ID_CHARS = 256
 MAX_SEQ = 2**63 - 1
+# Larger records go to a blob whatever `offload_bytes` says, so a reader can bound a line.
+MAX_INLINE_BYTES = 64 * MIB
 # Python 3.11 decodes on the caller's stack, so deeper values could be stored and never read.
 MAX_NESTING_LEVELS = 250
 

@@ -1,0 +1,168 @@
+"""The file store's side of the backend seam."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Collection
+from typing import TypeVar, TypeVarTuple
+
+import aiofiles
+
+from harness_replay.backends.files import catalog, disk, inbox, lines
+from harness_replay.backends.files.id_index import IdIndex, slot_of
+from harness_replay.backends.files.journal_file import JournalFile
+from harness_replay.backends.files.layout import Layout, SessionFiles
+from harness_replay.backends.files.lease import FileLease, lock_journal
+from harness_replay.backends.files.relay import SocketRelay
+from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail
+from harness_replay.backends.files.staging import FileStaging, begin_staging, delete_session
+from harness_replay.backends.files.threads import Threads
+from harness_replay.errors import StoreError
+from harness_replay.journal.backend import BlobPointer, Checkpoint, Head
+from harness_replay.journal.dialect import NATIVE
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+async def open_files(path: str, *, read_only: bool) -> "FileBackend":
+    def prepare() -> Layout:
+        layout = Layout(os.path.realpath(os.path.expanduser(path)))
+        try:
+            layout.prepare(read_only=read_only)
+        except OSError as error:
+            raise StoreError(f"no store can be at {path!r}: {disk.explain(error)}") from error
+        return layout
+
+    threads = Threads()
+    try:
+        return FileBackend(threads, await threads.run(prepare))
+    except BaseException:
+        threads.close()
+        raise
+
+
+def _find(files: SessionFiles, record_ids: Collection[str]) -> dict[str, int]:
+    tail = durable_tail(files)
+    if not tail.seq:
+        return {}
+    with disk.opened(files.journal) as fd:
+        file = JournalFile(fd, tail.end)
+        return IdIndex.load(files, file, tail).find(record_ids, files.session_id, file, tail.start)
+
+
+def _scavenge(files: SessionFiles, offset: int) -> tuple[int, bytes]:
+    files.refuse_if_deleted()
+    try:
+        with disk.opened(files.journal) as fd:
+            return JournalFile(fd, os.fstat(fd).st_size).scavenge(offset)
+    except FileNotFoundError:
+        return offset, b""
+
+
+def _delete(files: SessionFiles, if_version: object) -> bool:
+    deleted = delete_session(files, if_version)
+    if deleted:
+        for request_id in inbox.read(files):
+            inbox.withdraw(files, request_id)
+    return deleted
+
+
+class FileBackend:
+    dialect = NATIVE
+
+    def __init__(self, threads: Threads, layout: Layout) -> None:
+        self._threads = threads
+        self._layout = layout
+        self._leases: dict[str, FileLease] = {}
+        self.relay = SocketRelay(threads, layout.root)
+
+    def _files(self, session_id: str) -> SessionFiles:
+        return SessionFiles(self._layout, session_id)
+
+    async def _run(self, function: Callable[[*Args], T], *args: *Args) -> T:
+        try:
+            return await self._threads.run(function, *args)
+        except OSError as error:
+            raise StoreError(f"the store cannot be used: {disk.explain(error)}") from error
+
+    async def snapshot(self, session_id: str) -> FileSnapshot:
+        if lease := self._leases.get(session_id):
+            return FileSnapshot(self._threads, lease.appender.files, lease.appender.tail)
+        files = self._files(session_id)
+        return FileSnapshot(self._threads, files, await self._run(durable_tail, files))
+
+    async def get_blob(self, session_id: str, pointer: BlobPointer) -> bytes:
+        files = self._files(session_id)
+        try:
+            async with aiofiles.open(f"{files.blobs}/{pointer.key}", "rb", buffering=0) as blob:
+                size = await blob.seek(0, os.SEEK_END)
+                await blob.seek(0)
+                return await blob.read() if size == pointer.size else b""
+        except FileNotFoundError:
+            await self._run(files.refuse_if_deleted)
+            raise
+
+    async def session_ids(self, *, after: str | None, limit: int, recent: bool) -> list[str]:
+        return await self._run(catalog.session_ids, self._layout, after, limit, recent)
+
+    async def unsettled_ids(self) -> list[str]:
+        return await self._run(catalog.unsettled_ids, self._layout)
+
+    async def heads(
+        self, session_ids: Collection[str], *, checkpoints: bool = False
+    ) -> dict[str, Head]:
+        return await self._run(catalog.heads, self._layout, session_ids, checkpoints)
+
+    async def acquire(self, session_id: str) -> FileLease | None:
+        if session_id in self._leases:
+            return None
+        appender = await self._run(lock_journal, self._files(session_id))
+        if appender is None:
+            return None
+        lease = FileLease(self._threads, appender, lambda: self._leases.pop(session_id, None))
+        self._leases[session_id] = lease
+        return lease
+
+    async def find(self, session_id: str, record_ids: Collection[str]) -> dict[str, int]:
+        lease = self._leases.get(session_id)
+        if lease is None:
+            return await self._run(_find, self._files(session_id), record_ids)
+        suspects = [id_ for id_ in record_ids if lease.appender.index.may_hold(slot_of(id_))]
+        return await self._run(lease.appender.find, suspects) if suspects else {}
+
+    async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
+        await self._run(catalog.remember, self._files(session_id), checkpoint)
+
+    async def post(self, session_id: str, request_id: str, request: bytes) -> None:
+        await self._run(inbox.post, self._files(session_id), request_id, request)
+
+    async def inbox(self, session_id: str) -> dict[str, bytes]:
+        return await self._run(inbox.read, self._files(session_id))
+
+    async def withdraw(self, session_id: str, request_id: str) -> None:
+        await self._run(inbox.withdraw, self._files(session_id), request_id)
+
+    async def ids_with_requests(self, session_ids: Collection[str]) -> list[str]:
+        return await self._run(inbox.ids_with_requests, self._layout, session_ids)
+
+    async def stage(self, session_id: str) -> FileStaging:
+        files = self._files(session_id)
+        return FileStaging(self._threads, files, await self._run(begin_staging, files))
+
+    async def delete(self, session_id: str, *, if_version: object = None) -> bool:
+        return await self._run(_delete, self._files(session_id), if_version)
+
+    async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
+        files, offset = self._files(session_id), 0
+        while True:
+            offset, data = await self._run(_scavenge, files, offset)
+            if not data:
+                return
+            for line in data.split(b"\n")[:-1]:
+                if lines.seq_at(line) is not None:
+                    yield line + b"\n"
+
+    async def aclose(self) -> None:
+        try:
+            await self.relay.aclose()
+        finally:
+            self._threads.close()

@@ -1,0 +1,83 @@
+"""Where a store keeps things."""
+
+import hashlib
+import os
+import re
+from urllib.parse import unquote
+
+from harness_replay.backends.files import disk
+from harness_replay.errors import SessionDeletedError, StoreError
+
+JOURNAL_SUFFIX = ".jsonl"
+IDLE_SUFFIX = ".idle"
+HASHED_MARK = "~"
+
+_MAX_NAME_CHARS = 160
+# Capitals are escaped too, since some file systems ignore case.
+_UNSAFE = re.compile(r"[^a-z0-9_-]+")
+
+
+def file_name(session_id: str) -> str:
+    """Reversible unless it would be too long. Then the journal's header tells the id."""
+    name = _UNSAFE.sub(lambda unsafe: "%" + unsafe[0].encode().hex("%"), session_id)
+    if len(name) <= _MAX_NAME_CHARS:
+        return name
+    return name[:64] + HASHED_MARK + hashlib.sha256(session_id.encode()).hexdigest()
+
+
+def id_from_name(name: str) -> str | None:
+    session_id = unquote(name)
+    return session_id if name and name.isascii() and file_name(session_id) == name else None
+
+
+class Layout:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.sessions = f"{root}/sessions"
+        self.blobs = f"{root}/blobs"
+        self.deleted = f"{root}/deleted"
+        self.inbox = f"{root}/inbox"
+        self.cache = f"{root}/cache"
+
+    def prepare(self, *, read_only: bool) -> None:
+        """Check that the root is a store, making it one if that is allowed."""
+        if os.path.isdir(self.sessions):
+            return
+        if os.path.isdir(f"{self.root}/streams"):
+            raise StoreError(f"{self.root!r} is a looprig store; put 'looprig:' before its path")
+        if read_only:
+            if os.path.isdir(self.root) and not os.listdir(self.root):
+                return
+            raise StoreError(f"there is no store at {self.root!r}; check the path")
+        if not os.path.isdir(self.root):
+            os.makedirs(os.path.dirname(self.root), exist_ok=True)
+            disk.make_directory(self.root)
+        disk.make_directory(self.sessions)
+
+
+class SessionFiles:
+    """The paths of one session."""
+
+    def __init__(self, layout: Layout, session_id: str) -> None:
+        self.layout = layout
+        self.session_id = session_id
+        self.name = name = file_name(session_id)
+        self.journal = f"{layout.sessions}/{name}{JOURNAL_SUFFIX}"
+        self.blobs = f"{layout.blobs}/{name}"
+        self.tombstone = f"{layout.deleted}/{name}"
+        self.idle_state = f"{layout.cache}/{name}{IDLE_SUFFIX}"
+        self.open_state = f"{layout.cache}/{name}.open"
+        self.ids = f"{layout.cache}/{name}.ids"
+
+    @property
+    def is_deleted(self) -> bool:
+        return os.path.exists(self.tombstone)
+
+    def refuse_if_deleted(self) -> None:
+        if self.is_deleted:
+            raise SessionDeletedError.naming(self.session_id)
+
+    def put_blob(self, sha256: str, data: bytes) -> None:
+        disk.make_directory(self.layout.blobs)
+        disk.make_directory(self.blobs)
+        disk.replace_file(f"{self.blobs}/{sha256}", data, durable=True)

@@ -1,0 +1,72 @@
+"""Reading pages of a journal, with no lease."""
+
+import errno
+
+from harness_replay.backends.files import disk, lines
+from harness_replay.backends.files.journal_file import BLOCK_BYTES, JournalFile, damage
+from harness_replay.backends.files.layout import SessionFiles
+from harness_replay.backends.files.tail import Tail, read_tail
+from harness_replay.backends.files.threads import Threads
+from harness_replay.errors import ReplayReadError
+from harness_replay.journal.backend import PAGE_BYTES
+
+
+def unreadable(files: SessionFiles, seq: int, error: OSError) -> ReplayReadError:
+    return ReplayReadError(
+        f"the journal of session {files.session_id!r} cannot be read: {disk.explain(error)}",
+        session_id=files.session_id,
+        seq=seq,
+    )
+
+
+def durable_tail(files: SessionFiles) -> Tail:
+    """Blocking. Another process's bytes can be read before they are synced, so this syncs them."""
+    try:
+        files.refuse_if_deleted()
+        with disk.opened(files.journal) as fd:
+            tail = read_tail(fd, files)
+            try:
+                disk.sync(fd)
+            except OSError as error:
+                if error.errno not in (errno.EROFS, errno.EINVAL):  # Read-only media.
+                    raise
+            return tail
+    except FileNotFoundError:
+        files.refuse_if_deleted()
+        return Tail()
+    except OSError as error:
+        raise unreadable(files, 1, error) from error
+
+
+class FileSnapshot:
+    def __init__(self, threads: Threads, files: SessionFiles, tail: Tail) -> None:
+        self._threads = threads
+        self._files = files
+        self._tail = tail
+        self.tip = tail.seq
+        self.fault = damage(files.session_id, tail.seq + 1, tail.end) if tail.damaged else None
+        # The seq after the last page and its offset, which spare a reader the search.
+        self._following = (1, tail.start)
+
+    async def read(self, first: int, last: int) -> bytes:
+        return await self._threads.run(self._read, first, last)
+
+    def _read(self, first: int, last: int) -> bytes:
+        tail = self._tail
+        wanted = min(PAGE_BYTES, BLOCK_BYTES + (last - first + 1) * 2 * tail.end // tail.seq)
+        try:
+            with disk.opened(self._files.journal) as fd:
+                file = JournalFile(fd, tail.end)
+                seq, offset = self._following
+                if seq == first:
+                    page = file.intact_lines(offset, wanted)
+                else:
+                    offset, page = file.page(tail.start, first, wanted)
+        except OSError as error:
+            self._files.refuse_if_deleted()
+            raise unreadable(self._files, first, error) from error
+        if not page:
+            raise damage(self._files.session_id, first, offset)
+        last_seq = lines.seq_at(page, page.rfind(b"\n", 0, -1) + 1)
+        self._following = ((last_seq or 0) + 1, offset + len(page))
+        return page
