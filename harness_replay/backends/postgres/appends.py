@@ -1,0 +1,156 @@
+"""The append statement, and the merging of many sessions' appends into one commit."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harness_replay import _tasks
+from harness_replay.backends.postgres.database import DURABLY, Database
+from harness_replay.errors import StoreError
+from harness_replay.limits import MIB
+
+# Several statements in flight let the client, the server and the disk work at the same time.
+STATEMENTS_IN_FLIGHT = 4
+MERGED_APPENDS = 32
+MERGED_BYTES = MIB
+# How long one session's locked row may keep the others of its statement waiting.
+MERGED_LOCK_MILLISECONDS = 250
+
+# A head advances only where its holder, epoch and tip are the expected ones and no id is known,
+# and records are stored only under heads that advanced. No indexed column of the head changes
+# as a rule, so the update touches no index.
+_APPEND = f"""
+WITH known AS (
+    SELECT r.journal, r.id_key, r.seq
+    FROM unnest($10::bytea[]) AS wanted(id_key),
+        LATERAL (SELECT * FROM $schema.records WHERE id_key = wanted.id_key LIMIT 1) r
+), advanced AS (
+    UPDATE $schema.sessions s
+    SET tip = a.new_tip, size_bytes = s.size_bytes + a.size_bytes, idle = false,
+        written_at = clock_timestamp(), renewed_at = clock_timestamp()
+    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
+        AS a(journal, holder, epoch, tip, new_tip, size_bytes)
+    WHERE s.journal = a.journal AND s.holder = a.holder AND s.epoch = a.epoch AND s.tip = a.tip
+        AND s.journal = ANY($1) AND a.journal NOT IN (SELECT journal FROM known) AND {DURABLY}
+        AND (SELECT CASE WHEN cardinality($1) > 1
+             THEN set_config('lock_timeout', '{MERGED_LOCK_MILLISECONDS}', true) END
+             IS DISTINCT FROM '')
+    RETURNING s.journal
+), stored AS (
+    INSERT INTO $schema.records (journal, seq, crc, id_key, line)
+    SELECT * FROM unnest($7::bigint[], $8::bigint[], $9::bigint[], $10, $11::bytea[])
+        AS r(journal, seq, crc, id_key, line)
+    WHERE journal IN (SELECT journal FROM advanced)
+)
+SELECT journal, NULL::bytea, NULL::bigint FROM advanced UNION ALL SELECT * FROM known
+"""
+
+
+class Fence(NamedTuple):
+    """What a session's head must say for an append to be stored."""
+
+    journal: int
+    holder: int
+    epoch: int
+    tip: int
+
+
+class Batch(NamedTuple):
+    id_keys: list[bytes]
+    crcs: list[int]
+    lines: list[bytes]
+    size_bytes: int
+
+
+class Outcome(NamedTuple):
+    """Neither stored nor known means in doubt: only the head can tell what happened."""
+
+    stored: bool
+    known: dict[bytes, int]
+
+
+_STORED = Outcome(True, {})
+_IN_DOUBT = Outcome(False, {})
+
+
+async def run_appends(database: Database, appends: Sequence[tuple[Fence, Batch]]) -> list[Outcome]:
+    """One attempt, in one statement."""
+    rows = await database.attempt(
+        _APPEND,
+        *zip(*(fence for fence, _ in appends), strict=True),
+        [fence.tip + len(batch.lines) for fence, batch in appends],
+        sizes := [batch.size_bytes for _, batch in appends],
+        [fence.journal for fence, batch in appends for _ in batch.lines],
+        [fence.tip + 1 + i for fence, batch in appends for i in range(len(batch.lines))],
+        [crc for _, batch in appends for crc in batch.crcs],
+        [key for _, batch in appends for key in batch.id_keys],
+        [line for _, batch in appends for line in batch.lines],
+        sent_bytes=sum(sizes),
+    )
+    outcomes: dict[int, Outcome] = {}
+    for journal, key, seq in rows:
+        if key is None:
+            outcomes[journal] = _STORED
+        else:
+            outcomes.setdefault(journal, Outcome(False, {})).known[key] = seq
+    return [outcomes.get(fence.journal, _IN_DOUBT) for fence, _ in appends]
+
+
+class _Waiting(NamedTuple):
+    fence: Fence
+    batch: Batch
+    outcome: asyncio.Future[Outcome]
+
+
+class Merger:
+    """Gives each append its first attempt, together with whichever others are waiting."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: deque[_Waiting] = deque()
+        self._senders = 0
+        self._starting = False
+
+    def submit(self, fence: Fence, batch: Batch) -> asyncio.Future[Outcome]:
+        """The future never fails: whatever goes wrong leaves the append in doubt."""
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Waiting(fence, batch, outcome))
+        self._add_sender()
+        return outcome
+
+    def _add_sender(self) -> None:
+        if self._waiting and not self._starting and self._senders < STATEMENTS_IN_FLIGHT:
+            self._senders += 1
+            self._starting = True
+            _tasks.background(self._send())
+
+    async def _send(self) -> None:
+        self._starting = False
+        group = self._take()
+        outcomes: list[Outcome] = []
+        try:
+            self._add_sender()
+            outcomes = await run_appends(self._database, [waiting[:2] for waiting in group])
+        except StoreError:
+            # In an outage, the queue must not wait for one timeout after another.
+            group += self._waiting
+            self._waiting.clear()
+        finally:
+            for index, waiting in enumerate(group):
+                if not waiting.outcome.done():
+                    waiting.outcome.set_result(outcomes[index] if outcomes else _IN_DOUBT)
+            self._senders -= 1
+        self._add_sender()
+
+    def _take(self) -> list[_Waiting]:
+        group: dict[int, _Waiting] = {}
+        size_bytes = 0
+        while self._waiting and len(group) < MERGED_APPENDS:
+            fence, batch, _ = self._waiting[0]
+            size_bytes += batch.size_bytes
+            # Outcomes are told apart by journal, and a deposed writer may share its successor's.
+            if group and (size_bytes > MERGED_BYTES or fence.journal in group):
+                break
+            group[fence.journal] = self._waiting.popleft()
+        return list(group.values())

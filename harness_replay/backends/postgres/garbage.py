@@ -1,0 +1,59 @@
+"""Freeing the rows of deleted sessions and of abandoned imports, a little at a time."""
+
+from harness_replay.backends.postgres.database import Database
+from harness_replay.backends.postgres.lease import HELD
+from harness_replay.limits import MAX_SEQ
+
+RECORDS_PER_STATEMENT = 5000
+BLOB_PARTS_PER_STATEMENT = 16
+# An import that was only held up should not lose its work to another.
+ABANDONED_AFTER_SECONDS = 600
+
+_CLAIM = f"""
+WITH abandoned AS (
+    UPDATE $schema.sessions s SET state = 'deleting', holder = NULL, renewed_at = NULL
+    WHERE state = 'staged' AND NOT {HELD}
+        AND renewed_at < now() - interval '{ABANDONED_AFTER_SECONDS} seconds'
+    RETURNING journal
+)
+SELECT journal FROM abandoned
+UNION ALL SELECT journal FROM $schema.sessions WHERE state = 'deleting'
+"""
+
+# From the last record down, each statement beginning below the one before: starting from one end
+# every time would pass over all the dead rows again.
+_FREE_RECORDS = f"""
+WITH doomed AS (
+    SELECT min(seq) AS low FROM (
+        SELECT seq FROM $schema.records WHERE journal = $1 AND seq <= $2
+        ORDER BY seq DESC LIMIT {RECORDS_PER_STATEMENT}) last_rows
+), freed AS (
+    DELETE FROM $schema.records WHERE journal = $1 AND seq BETWEEN (SELECT low FROM doomed) AND $2
+)
+SELECT low FROM doomed WHERE low IS NOT NULL
+"""
+
+_FREE_BLOBS = f"""
+DELETE FROM $schema.blobs WHERE journal = $1 AND (sha256, part) IN (
+    SELECT sha256, part FROM $schema.blobs WHERE journal = $1 LIMIT {BLOB_PARTS_PER_STATEMENT})
+RETURNING part
+"""
+
+# A head with an id stays as its tombstone.
+_FINISH = """
+WITH checkpoint AS (DELETE FROM $schema.checkpoints WHERE journal = $1),
+    inbox AS (DELETE FROM $schema.requests WHERE journal = $1),
+    nameless AS (DELETE FROM $schema.sessions WHERE journal = $1 AND id IS NULL)
+UPDATE $schema.sessions SET state = 'deleted' WHERE journal = $1 AND id IS NOT NULL
+"""
+
+
+async def collect_garbage(database: Database) -> None:
+    """Also finishes what a killed process began. Safe for several to run at once."""
+    for (journal,) in await database.fetch(_CLAIM, uptime=True):
+        top = MAX_SEQ
+        while freed := await database.fetch(_FREE_RECORDS, journal, top):
+            top = freed[0][0] - 1
+        while await database.fetch(_FREE_BLOBS, journal):
+            pass
+        await database.fetch(_FINISH, journal)
