@@ -8,6 +8,7 @@ from harness_replay.events.base import EphemeralEvent, Event, Instant, Visibilit
 from harness_replay.events.messages import Message
 
 MAIN_LOOP = "main"
+APPROVE_OR_DENY = ("approve", "deny")
 # A gate that offers this action is a free question, and takes the answer as `text`.
 FREE_ANSWER = "answer"
 
@@ -101,7 +102,7 @@ class Gate(msgspec.Struct, frozen=True, kw_only=True):
     turn_id: str | None = None
     title: str = ""
     body: str = ""
-    actions: tuple[str, ...] = ("approve", "deny")
+    actions: tuple[str, ...] = APPROVE_OR_DENY
     tool_call_id: str | None = None
     deadline: Instant | None = None
 

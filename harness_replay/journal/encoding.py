@@ -5,7 +5,7 @@ Live readers get that decoded copy, which is why they see exactly what a replay 
 """
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import anyio.to_thread
 import msgspec
@@ -17,6 +17,8 @@ from harness_replay.journal.backend import Entry, Lease, Staging
 from harness_replay.journal.dialect import PRIVATE_KINDS
 from harness_replay.journal.records import EventRecord, Record
 from harness_replay.limits import Limits
+
+S = TypeVar("S", bound=Event | Record)
 
 # msgspec's errors, those of a class's own __post_init__, and nesting too deep for the stack.
 CODEC_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError)
@@ -103,6 +105,11 @@ class Encoder:
                 event, f"it belongs to session {event.session_id!r}; leave session_id unset"
             )
         return self._round_trip(event, decoder)
+
+    def copy(self, item: S) -> S:
+        """An event or a private record as it will be stored and replayed."""
+        record = self.record(item).record
+        return cast(S, record.event if isinstance(record, EventRecord) else record)
 
     def plain(self, value: object) -> Any:
         """A value as JSON holds it: what a replay would give for a field of any type."""

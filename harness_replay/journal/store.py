@@ -5,15 +5,17 @@ from typing import Any, Generic, TypeVar
 
 from harness_replay._ids import Id, id_text, loop_to_read, session_id_text
 from harness_replay.errors import FollowUnsupportedError, ReadOnlyError, StoreClosedError
+from harness_replay.events.base import Event
 from harness_replay.events.registry import Registry
 from harness_replay.journal.backend import Backend, Reader, Snapshot
 from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
-from harness_replay.journal.records import RecordDelivery, StoredRecord
+from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
 from harness_replay.journal.views import Decoders, EventView, RecordView, StoredView, ViewName
 from harness_replay.limits import MAX_SEQ, Limits
 
 C = TypeVar("C", bound=Cursor[Any])
+E = TypeVar("E", bound=Event)
 
 
 class Journals:
@@ -92,12 +94,16 @@ class Journals:
         shape = StoredView(self._decoders, view, keep_unknown=True, loop_id=loop_id)
         return Cursor(self.reader, session_id, shape, first, last)
 
-    async def record_at(self, session_id: str, seq: int) -> RecordDelivery:
-        return await anext(self.records(session_id, seq, seq))
-
     async def find(self, session_id: str, record_id: str) -> RecordDelivery | None:
+        """The record with this id, however old."""
         seq = (await self.backend.find(session_id, [record_id])).get(record_id)
-        return None if seq is None else await self.record_at(session_id, seq)
+        return None if seq is None else await anext(self.records(session_id, seq, seq), None)
+
+    async def find_event(self, session_id: str, event_id: str, cls: type[E]) -> E | None:
+        found = await self.find(session_id, event_id)
+        if found and isinstance(found.record, EventRecord) and isinstance(found.record.event, cls):
+            return found.record.event
+        return None
 
 
 class Replayer(Generic[C]):

@@ -49,7 +49,7 @@ def seed_after(closing: bytes) -> int | None:
 
 def frame(entries: Sequence[Entry], first_seq: int, seed: int, synced_bytes: int) -> bytes:
     """The lines of one write. The last says how much of the file was synced before it."""
-    parts = []
+    parts: list[bytes] = []
     last_seq = first_seq + len(entries) - 1
     for seq, entry in enumerate(entries, first_seq):
         start = b'%b%b%b,"crc":"' % (

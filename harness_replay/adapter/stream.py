@@ -1,0 +1,287 @@
+"""A live stream that repairs its own gaps.
+
+While it keeps up, the reader takes deliveries straight from its subscription. Only a repair runs
+in the owner's task group, where a reader's timeout cannot cut it short.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Protocol, Self
+
+import anyio
+import anyio.lowlevel
+
+from harness_replay import _tasks
+from harness_replay._tasks import log
+from harness_replay.adapter.repair import Repair, Verdict
+from harness_replay.errors import HarnessError, ReplayReadError
+from harness_replay.events.base import Delivery
+from harness_replay.journal.cursor import EventCursor
+from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
+from harness_replay.live.hub import ITEMS_PER_CHECKPOINT, EventFilter, Subscription, loss_error
+
+
+class _Cursor(Protocol):
+    async def __anext__(self) -> Delivery: ...
+
+    async def aclose(self) -> None: ...
+
+
+class _Replayer(Protocol):
+    async def open(self, request: ReplayRequest, /) -> _Cursor: ...
+
+
+class ReplayOpener(Protocol):
+    """Where an adapter reads what it missed. `Store` is one."""
+
+    def open_event_replayer(self, session_id: str, request: StoreReplayRequest, /) -> _Replayer: ...
+
+
+class Source(Protocol):
+    """A stream's owner, as the stream sees it."""
+
+    async def subscribe(self, stream: "EventStream") -> Subscription: ...
+
+    def release(self, stream: "EventStream") -> None: ...
+
+
+async def replay_gap(
+    opener: ReplayOpener,
+    session_id: str,
+    repair: Repair,
+    take: Callable[[list[Delivery]], Awaitable[None]],
+) -> None:
+    """Read from the position to the head, handing `take` a part at a time."""
+    try:
+        request = StoreReplayRequest(from_seq=repair.position + 1)
+        replayer = opener.open_event_replayer(session_id, request)
+        cursor = await replayer.open(ReplayRequest(session_id=session_id))
+        try:
+            while repair.replaying:
+                part = []
+                try:
+                    for event, seq in await _next_part(cursor):
+                        if repair.replaying and repair.read(seq):
+                            part.append(Delivery(event, seq))
+                except StopAsyncIteration:
+                    repair.read(None)
+                finally:
+                    if part:
+                        await take(part)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await cursor.aclose()
+    except HarnessError:
+        raise
+    except Exception as error:
+        raise ReplayReadError(
+            f"the opener failed to replay session {session_id!r}: {error!r}",
+            session_id=session_id,
+            seq=repair.position + 1,
+        ) from error
+
+
+async def _next_part(cursor: _Cursor) -> list[Delivery]:
+    part = await cursor._take_slice() if type(cursor) is EventCursor else None
+    return part or [await anext(cursor)]
+
+
+class EventStream:
+    """Each durable event once and in order, with ephemeral ones between, or a typed error.
+
+    Use it with `async with`. It can be made, read and closed in different tasks.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        source: Source,
+        host: _tasks.Host,
+        opener: ReplayOpener | None,
+        position: int | None,
+        event_filter: EventFilter | None,
+        observe: Callable[[Delivery, int], None] | None = None,
+    ) -> None:
+        self._session_id = session_id
+        self._source = source
+        self._host = host
+        self._opener = opener
+        self._from_tip = position is None
+        self._repair = Repair(session_id, position or 0)
+        self._filter = event_filter
+        self._observe = observe
+        self._subscription: Subscription | None = None
+        self._replayed: deque[Delivery] = deque()
+        # Set from when a repair is asked for until its child has gone.
+        self._child: anyio.CancelScope | None = None
+        self._changed = _tasks.Doorbell()
+        self._error: HarnessError | None = None
+        self._ended = False
+        self._waiters = 0
+        self._until_checkpoint = ITEMS_PER_CHECKPOINT
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delivery:
+        """Cancelling this loses nothing."""
+        if self._until_checkpoint <= 0:
+            self._until_checkpoint = ITEMS_PER_CHECKPOINT
+            await anyio.lowlevel.checkpoint()
+        while (delivery := self._take()) is None:
+            bell = self._next_bell()
+            self._until_checkpoint = ITEMS_PER_CHECKPOINT
+            self._waiters += 1
+            try:
+                await (anyio.lowlevel.checkpoint() if bell is None else bell.wait())
+            finally:
+                self._waiters -= 1
+        return delivery
+
+    async def next_batch(self) -> list[Delivery]:
+        """The next delivery and those that are ready behind it. Empty only at the end.
+
+        For a consumer that pays for each send. Cancelling this loses nothing.
+        """
+        try:
+            batch = [await self.__anext__()]
+        except StopAsyncIteration:
+            return []
+        while (delivery := self._take()) is not None:
+            batch.append(delivery)
+        return batch
+
+    async def __aenter__(self) -> Self:
+        """Subscribe. Errors come from iterating. If cancelled, the stream is closed."""
+        try:
+            if self._subscription is None:
+                self._start_repair()
+            while self._subscription is None and self._child is not None:
+                await self._changed.wait()
+        except BaseException:
+            self._end(None)
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Safe to repeat. The stream is closed even if this is cancelled."""
+        self._end(None)
+        while self._child is not None:
+            await self._changed.wait()
+
+    def _end(self, error: HarnessError | None) -> None:
+        """Stop at once. From now on the reader gets this error, or the end."""
+        self._error = error
+        if self._ended:
+            return
+        self._ended = True
+        self._replayed.clear()
+        if self._child is not None:
+            self._child.cancel()
+        if self._subscription is not None:
+            self._subscription._close()
+            if self._waiters:
+                self._subscription._hub.bell.ring()
+        self._changed.ring()
+        self._source.release(self)
+
+    def _take(self) -> Delivery | None:
+        """The next delivery, if one is ready and other tasks have had their turn."""
+        while self._until_checkpoint > 0:
+            self._until_checkpoint -= 1
+            if self._replayed:
+                delivery = self._repair.forward(self._replayed.popleft())
+                if not self._replayed:
+                    self._changed.ring()
+            else:
+                subscription = self._subscription
+                if subscription is None or self._child is not None:
+                    return None
+                if (item := subscription._take()) is None:
+                    return None
+                verdict = self._repair.live(item)
+                if isinstance(verdict, Verdict):
+                    if verdict is Verdict.RESUBSCRIBE:
+                        self._start_repair()
+                    continue
+                delivery = verdict
+            if self._observe is not None:
+                self._observe(delivery, self._repair.position)
+            if self._filter is None or self._filter._passes(delivery):
+                return delivery
+        return None
+
+    def _next_bell(self) -> _tasks.Doorbell | None:
+        """Nothing is ready: raise what comes next, or say what to wait for. None is a yield."""
+        if self._until_checkpoint <= 0:
+            return None
+        if self._child is not None and not self._ended:
+            return self._changed
+        subscription = self._subscription
+        if self._error is None and not self._ended:
+            if subscription is None or subscription._lost:
+                self._start_repair()
+                return self._changed
+            if not subscription._hub.closed:
+                return subscription._hub.bell
+            self._end(subscription._hub.error)
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+        raise StopAsyncIteration
+
+    def _start_repair(self) -> None:
+        if self._child is not None or self._ended or self._error is not None:
+            return
+        if self._subscription is not None:
+            log.info(
+                "session %r: a reader fell behind at seq %d and is repairing the gap",
+                self._session_id,
+                self._repair.position,
+            )
+            self._subscription._close()
+            self._subscription = None
+        self._child = anyio.CancelScope()
+        self._host.start_soon(self._run_repair)
+
+    async def _run_repair(self) -> None:
+        try:
+            with self._child or anyio.CancelScope():
+                if not self._ended:
+                    await self._subscribe_then_replay()
+        except HarnessError as error:
+            if not self._ended:
+                # Parked behind the events that were read before it.
+                self._error = error
+                if self._subscription is not None:
+                    self._subscription._close()
+        finally:
+            self._child = None
+            self._changed.ring()
+
+    async def _subscribe_then_replay(self) -> None:
+        subscription = await self._source.subscribe(self)
+        if self._ended:
+            subscription._close()
+            return
+        self._subscription = subscription
+        self._changed.ring()
+        if self._from_tip:
+            self._from_tip, self._repair.position = False, subscription._head
+        if subscription._hub.error is not None and self._repair.position > subscription._tip:
+            raise subscription._hub.error
+        self._repair.subscribed(subscription._head, subscription._tip)
+        if self._repair.replaying:
+            if self._opener is None:
+                raise loss_error(self._session_id)
+            await replay_gap(self._opener, self._session_id, self._repair, self._hand_over)
+
+    async def _hand_over(self, part: list[Delivery]) -> None:
+        if self._ended:
+            return
+        self._replayed.extend(part)
+        self._changed.ring()
+        while self._replayed and self._repair.replaying:
+            await self._changed.wait()

@@ -1,0 +1,49 @@
+"""The streams behind `Harness.watch`."""
+
+from harness_replay import _tasks
+from harness_replay.adapter.stream import EventStream, ReplayOpener
+from harness_replay.errors import HarnessError
+from harness_replay.live.feed import Feed
+from harness_replay.live.hub import EventFilter, Subscription
+from harness_replay.live.switchboard import Switchboard
+
+
+class Watches:
+    """A stream joins its session's feed when it first subscribes: an unused one costs nothing."""
+
+    def __init__(self, board: Switchboard, opener: ReplayOpener) -> None:
+        self._board = board
+        self._opener = opener
+        self._host = _tasks.Host()
+        self._feeds: dict[EventStream, Feed] = {}
+        self._refusal: HarnessError | None = None
+
+    def watch(
+        self, session_id: str, after: int | None, event_filter: EventFilter | None
+    ) -> EventStream:
+        return EventStream(session_id, self, self._host, self._opener, after, event_filter)
+
+    async def subscribe(self, stream: EventStream) -> Subscription:
+        if self._refusal is not None:
+            raise self._refusal
+        if stream not in self._feeds:
+            self._feeds[stream] = self._board.join_feed(stream._session_id)
+        feed = self._feeds[stream]
+        await feed.wait_until_loaded()
+        # The reader may have its position from another process, which saw further than we have.
+        if stream._from_tip or stream._repair.position > feed.hub.tip:
+            await feed.refresh()
+        return feed.hub.subscribe()
+
+    def release(self, stream: EventStream) -> None:
+        if feed := self._feeds.pop(stream, None):
+            self._board.leave_feed(stream._session_id, feed)
+
+    async def aclose(self, error: HarnessError) -> None:
+        """Readers get what is queued for them and then the error, never a clean end."""
+        self._refusal = error
+        for stream in list(self._feeds):
+            if stream._child is not None:
+                stream._end(error)
+        await self._board.aclose(error)
+        await self._host.join()

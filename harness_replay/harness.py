@@ -1,0 +1,248 @@
+"""`connect`, the only code that picks a backend, and the harness that it gives."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Literal, Self
+
+from harness_replay import _tasks
+from harness_replay._ids import Id, checked_seq, loop_to_read, optional_id, session_id_text
+from harness_replay._tasks import Opening
+from harness_replay.adapter.stream import EventStream
+from harness_replay.adapter.watch import Watches
+from harness_replay.errors import StoreClosedError
+from harness_replay.events.base import Delivery, Event
+from harness_replay.events.registry import Registry
+from harness_replay.events.transcript import Transcript
+from harness_replay.events.types import Gate, GateResolved
+from harness_replay.journal.backend import Backend, Reader
+from harness_replay.journal.cursor import EventCursor
+from harness_replay.journal.history import read_latest, read_transcript
+from harness_replay.journal.store import Journals, Store
+from harness_replay.limits import MAX_SEQ, Limits
+from harness_replay.live.hub import EventFilter
+from harness_replay.session import listing
+from harness_replay.session.gates import Answer, optional_text
+from harness_replay.session.leases import Leases
+from harness_replay.session.listing import ResumableTurn, SessionInfo
+from harness_replay.session.session import Session
+
+if TYPE_CHECKING:
+    from asyncpg import Pool
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_POSTGRES_SCHEMES = ("postgresql", "postgres")
+
+
+def _checked_limit(limit: int) -> int:
+    if checked_seq(limit, "limit") == 0:
+        raise ValueError("limit must be at least 1")
+    return limit
+
+
+def _optional_session(session_id: Id | None) -> str | None:
+    return None if session_id is None else session_id_text(session_id)
+
+
+class Harness:
+    """An open store. Reads change nothing, so cancelling one costs nothing."""
+
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
+        self.store = Store(journals)
+        self._leases = Leases(journals)
+        self._watches = Watches(self._leases.board, self.store)
+        self._closing: asyncio.Task[None] | None = None
+
+    def session(self, session_id: Id, *, wait: float = 5.0) -> Opening[Session]:
+        """Take the lease, waiting up to `wait` seconds; write a fence; recover.
+
+        If cancelled, a lease that was taken is given back.
+        """
+        if not wait >= 0:
+            raise ValueError("wait must be zero or more seconds")
+        return Opening(partial(self._leases.open, session_id_text(session_id), wait))
+
+    def history(self, session_id: Id, after: int = 0, *, loop_id: Id | None = None) -> EventCursor:
+        """The public events after a seq, up to the tip at the time of the first read."""
+        first = checked_seq(after, "after") + 1
+        return self._journals.events(
+            session_id_text(session_id), first, loop_id=loop_to_read(loop_id)
+        )
+
+    async def latest(
+        self,
+        session_id: Id,
+        limit: int = 100,
+        *,
+        before: int | None = None,
+        loop_id: Id | None = None,
+    ) -> list[Delivery]:
+        """The last public events before a seq, oldest first. A short page is the first one."""
+        return await read_latest(
+            self._journals,
+            session_id_text(session_id),
+            MAX_SEQ if before is None else checked_seq(before, "before"),
+            _checked_limit(limit),
+            loop_to_read(loop_id),
+        )
+
+    async def transcript(self, session_id: Id, *, at_seq: int | None = None) -> Transcript:
+        """The session's transcript, now or as it was when `at_seq` was its last record."""
+        last = MAX_SEQ if at_seq is None else checked_seq(at_seq, "at_seq")
+        return await read_transcript(self._journals, session_id_text(session_id), last)
+
+    def watch(
+        self, session_id: Id, after: int | None = 0, *, filter: EventFilter | None = None
+    ) -> EventStream:
+        """History after a seq, then live events, whoever writes. None starts at the tip."""
+        after = None if after is None else checked_seq(after, "after")
+        return self._watches.watch(session_id_text(session_id), after, filter)
+
+    async def sessions(
+        self, *, after: Id | None = None, limit: int = 100, order: Literal["id", "recent"] = "id"
+    ) -> list[SessionInfo]:
+        """One page of sessions. For the next, pass the last one's id as `after`."""
+        if order not in ("id", "recent"):
+            raise ValueError("order must be 'id' or 'recent'")
+        return await listing.list_sessions(
+            self._journals, _optional_session(after), _checked_limit(limit), order == "recent"
+        )
+
+    async def session_info(self, session_id: Id) -> SessionInfo | None:
+        """One session's line of the listing. None if it is unknown or deleted."""
+        infos = await listing.describe(self._journals, [session_id_text(session_id)])
+        return infos[0] if infos else None
+
+    async def open_gates(self, session_id: Id | None = None) -> list[Gate]:
+        """The gates that can be answered, in one session or in all. Idle ones are not read."""
+        return await listing.list_open_gates(self._journals, _optional_session(session_id))
+
+    async def resumable_turns(self, session_id: Id | None = None) -> list[ResumableTurn]:
+        """The turns that wait for nothing but `Session.resume`."""
+        return await listing.list_resumable(self._journals, _optional_session(session_id))
+
+    async def answer(
+        self,
+        session_id: Id,
+        gate_id: Id,
+        action: str,
+        *,
+        text: str | None = None,
+        by: str | None = None,
+        answer_id: Id | None = None,
+    ) -> GateResolved:
+        """Answer a gate, from any process. Returns once the answer is in the journal.
+
+        If cancelled, it may have counted: repeat it under the same `answer_id`.
+        """
+        answer = Answer.checked(gate_id, action, text, by, answer_id)
+        return await self._leases.answer(session_id_text(session_id), answer)
+
+    async def interrupt(
+        self, session_id: Id, turn_id: Id | None = None, *, by: str | None = None
+    ) -> bool:
+        """End one open turn, or all, from any process. False if none was open.
+
+        Returns once the end is in the journal. If cancelled, it may still happen.
+        """
+        return await self._leases.interrupt(
+            session_id_text(session_id), optional_id(turn_id), optional_text(by, "by")
+        )
+
+    async def aclose(self) -> None:
+        """Close every session and the store. Safe to repeat. If cancelled, closing goes on."""
+        if self._closing is None:
+            self._closing = _tasks.start(self._close())
+        await _tasks.result_of(self._closing)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def _close(self) -> None:
+        reader = self._journals.reader
+        try:
+            await self._leases.aclose()
+            await self._watches.aclose(StoreClosedError("the harness is closed; connect again"))
+        finally:
+            self._journals.closed = True
+            await reader.aclose()
+
+
+def connect(
+    target: "str | os.PathLike[str] | Pool",
+    *,
+    events: Iterable[type[Event]] = (),
+    unknown: Literal["raise", "keep"] = "raise",
+    read_only: bool = False,
+    limits: Limits | None = None,
+    schema: str | None = None,
+    listen_url: str | None = None,
+) -> Opening[Harness]:
+    """Open a directory, "memory:", "postgresql://…", an asyncpg pool or "looprig:PATH".
+
+    `schema` and `listen_url` are for PostgreSQL. If cancelled, nothing is left open.
+    """
+    if unknown not in ("raise", "keep"):
+        raise ValueError("unknown must be 'raise' or 'keep'")
+    registry, bounds = Registry(events), limits or Limits()
+    kind = _kind_of(target)
+    if kind != "postgres" and (schema, listen_url) != (None, None):
+        raise ValueError("schema and listen_url apply to PostgreSQL only")
+
+    async def open_harness() -> Harness:
+        reader: Reader
+        backend: Backend | None = None
+        if kind == "looprig":
+            from harness_replay.backends.looprig import open_looprig
+
+            reader = await open_looprig(str(target).removeprefix("looprig:"))
+        elif kind == "memory":
+            from harness_replay.backends.memory import MemoryBackend
+
+            reader = backend = MemoryBackend()
+        elif kind == "files" and isinstance(target, (str, os.PathLike)):
+            from harness_replay.backends.files import open_files
+
+            reader = backend = await open_files(os.fspath(target), read_only=read_only)
+        else:
+            from harness_replay.backends.postgres import open_postgres
+
+            reader = backend = await open_postgres(
+                target,  # type: ignore[arg-type]
+                bounds,
+                read_only=read_only,
+                schema="harness_replay" if schema is None else schema,
+                listen_url=listen_url,
+            )
+        writable = None if read_only else backend
+        return Harness(Journals(reader, writable, registry, bounds, keep_unknown=unknown == "keep"))
+
+    return Opening(lambda: _tasks.acquire(open_harness(), Harness.aclose))
+
+
+def _kind_of(target: object) -> Literal["files", "memory", "looprig", "postgres"]:
+    if isinstance(target, os.PathLike):
+        return "files"
+    if not isinstance(target, str):
+        if hasattr(target, "acquire"):
+            return "postgres"
+        raise TypeError(f"a store is text, a path or an asyncpg pool, not {type(target).__name__}")
+    if scheme := _SCHEME.match(target):
+        if scheme[1].lower() in _POSTGRES_SCHEMES:
+            return "postgres"
+        # The rest of the target may hold a password.
+        raise ValueError(
+            f"{scheme[0]!r} is no kind of store; use a directory, 'memory:', "
+            "'postgresql://…' or 'looprig:PATH'"
+        )
+    if not target or target == ":memory:" or (target.startswith("memory:") and target != "memory:"):
+        raise ValueError(f"{target!r} names no store; use a directory, or 'memory:'")
+    if target == "memory:":
+        return "memory"
+    return "looprig" if target.startswith("looprig:") else "files"

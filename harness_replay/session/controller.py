@@ -1,0 +1,137 @@
+"""What a session and its turns share while the lease is held: the writer, the hub and the state."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from harness_replay import _tasks
+from harness_replay._tasks import log
+from harness_replay.errors import (
+    HarnessError,
+    InvalidEventError,
+    LeaseLostError,
+    SessionClosedError,
+)
+from harness_replay.events import types as ev
+from harness_replay.events.base import EphemeralEvent, Event
+from harness_replay.journal.backend import Lease
+from harness_replay.journal.encoding import Encoder
+from harness_replay.journal.records import EventRecord, Record
+from harness_replay.journal.state import SessionState
+from harness_replay.journal.store import Journals
+from harness_replay.journal.writer import Committed, Writer
+from harness_replay.live.hub import Hub
+from harness_replay.live.switchboard import Switchboard
+
+T = TypeVar("T")
+
+
+class Block(Protocol):
+    """The code that runs a turn in this process."""
+
+    @property
+    def _task(self) -> asyncio.Task[Any] | None: ...
+
+    def _stop(self, error: HarnessError) -> list[Event]:
+        """Refuse its further calls with this error. Gives the step that keeps its partial text."""
+
+
+class Controller:
+    def __init__(
+        self,
+        journals: Journals,
+        board: Switchboard,
+        session_id: str,
+        lease: Lease,
+        state: SessionState,
+        on_failure: Callable[[], object],
+    ) -> None:
+        self.journals = journals
+        self.session_id = session_id
+        self.state = state
+        self.hub = Hub(session_id, journals.limits, head=state.head, tip=state.seq)
+        self.encoder = Encoder(journals.registry, journals.limits, session_id)
+        self.writer = Writer(journals, session_id, lease, state, self._committed, self._failed)
+        self.blocks: dict[str, Block] = {}
+        # Gates whose answer the running code has not looked at yet.
+        self.unseen_gates: set[str] = set()
+        # Rings when a gate opens or closes, and when the session ends.
+        self.gates_changed = _tasks.Doorbell()
+        self.closing = False
+        self._board = board
+        self._on_failure = on_failure
+        self._order = asyncio.Lock()
+        lease.on_lost(self._deposed)
+
+    def check_open(self) -> None:
+        if self.writer.failure is not None:
+            raise self.writer.failure.with_traceback(None)
+        if self.closing:
+            raise self.closed_error()
+
+    def closed_error(self) -> SessionClosedError:
+        return SessionClosedError(
+            f"session {self.session_id!r} is closed; open it again with harness.session()",
+            session_id=self.session_id,
+        )
+
+    def commit(self, items: Iterable[Event | Record]) -> asyncio.Future[int]:
+        """Queue one atomic batch. It is stored even if nobody waits for the result."""
+        return self.writer.submit([self.encoder.record(item) for item in items])
+
+    def emit(self, event: Event) -> None:
+        self.check_open()
+        if not isinstance(event, EphemeralEvent):
+            raise InvalidEventError(
+                f"{type(event).__name__} is no EphemeralEvent; pass a durable one to publish()",
+                session_id=self.session_id,
+            )
+        event, body = self.encoder.event(event)
+        if event.visibility != "public":
+            return
+        if isinstance(event, ev.TokenDelta):
+            if not event.text:
+                return
+            event = msgspec.structs.replace(event, offset=self.hub.draft_chars(event))
+        self.hub.emit(event, len(body))
+        self._board.emitted(self.session_id, event, self.hub.head, len(body))
+
+    async def in_order(self, decide: Callable[[], Awaitable[T]]) -> T:
+        """Read the state and commit, with no other decision in between.
+
+        If the caller is cancelled, the decision is still made and stored.
+        """
+        self.check_open()
+        return await _tasks.result_of(_tasks.start(self.ordered(decide)))
+
+    async def ordered(self, decide: Callable[[], Awaitable[T]]) -> T:
+        """`in_order` for callers that are owned tasks already."""
+        async with self._order:
+            return await decide()
+
+    def stop_blocks(self, turn_id: str, error: HarnessError) -> list[Event]:
+        """Take a turn and its sub-agents away from their code. Gives their partial steps."""
+        blocks = (self.blocks.pop(turn.id, None) for turn in self.state.family(turn_id))
+        return [event for block in blocks if block is not None for event in block._stop(error)]
+
+    def _committed(self, records: list[Committed]) -> None:
+        self.hub.publish(records)
+        self._board.committed(self.session_id, records)
+        for record, _, _ in records:
+            if type(record) is EventRecord and type(record.event) in _GATE_EVENTS:
+                self.gates_changed.ring()
+
+    def _deposed(self) -> None:
+        message = f"another writer took session {self.session_id!r} over; open it again to go on"
+        self.writer.fail(LeaseLostError(message, session_id=self.session_id))
+
+    def _failed(self, error: HarnessError) -> None:
+        log.warning("session %r: the writer has ended: %s", self.session_id, error)
+        self.hub.close(error)
+        self.gates_changed.ring()
+        self._on_failure()
+
+
+_GATE_EVENTS = (ev.GateOpened, ev.GateResolved)

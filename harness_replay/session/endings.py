@@ -1,0 +1,78 @@
+"""The events that pause or end turns. Recovery, interrupts and leaving a block share them."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Literal
+
+from harness_replay.events import types as ev
+from harness_replay.events.base import Event
+from harness_replay.journal.state import OpenTurn, SessionState
+from harness_replay.session import keys
+
+Reason = Literal["interrupted", "cancelled", "abandoned", "crashed"]
+
+
+def _closed(gate: ev.Gate, reason: ev.Resolution) -> ev.GateResolved:
+    return ev.GateResolved(
+        event_id=keys.gate_resolved(gate.id),
+        loop_id=gate.loop_id,
+        turn_id=gate.turn_id,
+        gate_id=gate.id,
+        reason=reason,
+    )
+
+
+def expire_gates(state: SessionState, at: datetime) -> list[Event]:
+    return [_closed(gate, "expired") for gate in state.overdue_gates(at)]
+
+
+def _wind_up(state: SessionState, turn_id: str, last: Callable[[OpenTurn], Event]) -> list[Event]:
+    events: list[Event] = []
+    for turn in state.family(turn_id):
+        final = last(turn)
+        if isinstance(final, ev.TurnPaused) and turn.paused:
+            continue
+        events += (
+            ev.ToolFinished(
+                loop_id=turn.loop_id, turn_id=turn.id, key=key, tool_call_id=call, outcome="unknown"
+            )
+            for key, call in turn.running_tools.items()
+        )
+        if not isinstance(final, ev.TurnPaused):
+            asked = isinstance(final, ev.TurnInterrupted) and final.reason == "interrupted"
+            reason: ev.Resolution = "interrupted" if asked else "abandoned"
+            events += (_closed(g, reason) for g in state.gates.values() if g.turn_id == turn.id)
+        events.append(final)
+    return events
+
+
+def _interrupted(turn: OpenTurn, reason: Reason, by: str | None = None) -> Event:
+    return ev.TurnInterrupted(loop_id=turn.loop_id, turn_id=turn.id, reason=reason, by=by)
+
+
+def suspend(state: SessionState, turn_id: str, reason: Reason) -> list[Event]:
+    """Its code is gone. A turn that has opened a gate is paused; any other is closed."""
+
+    def last(turn: OpenTurn) -> Event:
+        if turn.gated or turn.paused:
+            return ev.TurnPaused(loop_id=turn.loop_id, turn_id=turn.id)
+        return _interrupted(turn, reason)
+
+    return _wind_up(state, turn_id, last)
+
+
+def interrupt(state: SessionState, turn_id: str, reason: Reason, by: str | None) -> list[Event]:
+    return _wind_up(state, turn_id, lambda turn: _interrupted(turn, reason, by))
+
+
+def finish(state: SessionState, turn_id: str, final: Event) -> list[Event]:
+    """End a turn with `final`, abandoning the sub-agents that it left open."""
+    return _wind_up(
+        state,
+        turn_id,
+        lambda turn: final if turn.id == turn_id else _interrupted(turn, "abandoned"),
+    )
+
+
+def recover(state: SessionState) -> list[Event]:
+    return [event for turn in state.roots() for event in suspend(state, turn.id, "crashed")]

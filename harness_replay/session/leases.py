@@ -1,0 +1,188 @@
+"""Taking leases, and getting a request to whoever holds one."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from harness_replay import _tasks
+from harness_replay._ids import new_id
+from harness_replay.errors import (
+    HarnessError,
+    LeaseHeldError,
+    LeaseLostError,
+    ReplayReadError,
+    SessionClosedError,
+    StoreClosedError,
+)
+from harness_replay.events.types import GateResolved
+from harness_replay.journal.encoding import Encoder
+from harness_replay.journal.state import SessionState, load_state
+from harness_replay.journal.store import Journals
+from harness_replay.live.switchboard import Switchboard
+from harness_replay.session import gates
+from harness_replay.session.gates import Answer
+from harness_replay.session.session import Interrupt, Request, Session, turns_to_interrupt
+
+_FIRST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.05
+
+
+def _pauses(total_seconds: float) -> Iterator[float]:
+    deadline, pause = time.monotonic() + total_seconds, _FIRST_PAUSE_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(pause, left)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+class Leases:
+    """The sessions that one harness writes."""
+
+    def __init__(self, journals: Journals) -> None:
+        self._journals = journals
+        self.board = Switchboard(journals, self._recover)
+        self._current: dict[str, Session] = {}
+        self._unclosed: set[Session] = set()
+        self._opening = 0
+        self._opened = _tasks.Doorbell()
+        self._closing = False
+
+    async def open(self, session_id: str, wait_seconds: float) -> Session:
+        pauses = _pauses(wait_seconds)
+        while (session := await self._try_open(session_id)) is None:
+            if (pause := next(pauses, None)) is None:
+                raise LeaseHeldError.naming(session_id)
+            await asyncio.sleep(pause)
+        return session
+
+    async def answer(self, session_id: str, answer: Answer) -> GateResolved:
+        journals = self._journals
+        if session := self._current.get(session_id):
+            with contextlib.suppress(SessionClosedError, LeaseLostError):
+                return await session._answer(answer)
+        state = await self._state_to_change(session_id)
+        if gate := state.gates.get(answer.gate_id):
+            # Refuse here what the writer would refuse: it has no way to tell us.
+            Encoder(journals.registry, journals.limits, session_id).event(answer.event_for(gate))
+            await self._deliver(session_id, state, answer)
+        return await gates.judge_late(journals, session_id, answer)
+
+    async def interrupt(self, session_id: str, turn_id: str | None, by: str | None) -> bool:
+        if session := self._current.get(session_id):
+            with contextlib.suppress(SessionClosedError, LeaseLostError):
+                return await session.interrupt(turn_id, by=by)
+        state = await self._state_to_change(session_id)
+        if turn_ids := turns_to_interrupt(state, turn_id):
+            await self._deliver(session_id, state, Interrupt(turn_ids, by))
+        return bool(turn_ids)
+
+    async def aclose(self) -> None:
+        self._closing = True
+        while self._opening:
+            await self._opened.wait()
+        await asyncio.gather(*(session.aclose() for session in list(self._unclosed)))
+
+    async def _state_to_change(self, session_id: str) -> SessionState:
+        _ = self._journals.backend  # A read-only harness refuses before it reads.
+        return await load_state(self._journals, session_id)
+
+    async def _try_open(self, session_id: str) -> Session | None:
+        async def undo(session: Session | None) -> None:
+            if session is not None:
+                await session.aclose()
+
+        return await _tasks.acquire(self._open_if_free(session_id), undo)
+
+    async def _open_if_free(self, session_id: str) -> Session | None:
+        if self._closing:
+            raise StoreClosedError("the harness is closed; connect again")
+        journals = self._journals
+        backend = journals.backend
+        self._opening += 1
+        try:
+            await backend.relay.start()
+            lease = await backend.acquire(session_id)
+            if lease is None:
+                return None
+            try:
+                state = await load_state(journals, session_id)
+                if state.seq != lease.tip:
+                    raise ReplayReadError(
+                        f"session {session_id!r} changed while it was being opened; try again",
+                        session_id=session_id,
+                        seq=min(state.seq, lease.tip) + 1,
+                    )
+            except BaseException:
+                await lease.release(None)
+                raise
+            session = Session(journals, self.board, session_id, lease, state, self._forget)
+            self._current[session_id] = session
+            self._unclosed.add(session)
+            try:
+                await session._take_over()
+            except BaseException:
+                await session.aclose()
+                raise
+            return session
+        finally:
+            self._opening -= 1
+            self._opened.ring()
+
+    def _forget(self, session: Session) -> None:
+        self._unclosed.discard(session)
+        if self._current.get(session.id) is session:
+            del self._current[session.id]
+
+    async def _recover(self, session_id: str) -> None:
+        if session := await self._try_open(session_id):
+            await session.aclose()
+
+    async def _deliver(self, session_id: str, state: SessionState, request: Request) -> None:
+        """Return once the journal shows that the request, or something else, has settled it."""
+        journals, request_id, posted = self._journals, new_id(), None
+        pauses = _pauses(journals.limits.request_seconds)
+        try:
+            while _is_pending(request, state):
+                if await self._apply_here(session_id, request):
+                    return
+                if posted is None:
+                    message = msgspec.json.encode(request)
+                    posted = _tasks.start(journals.backend.post(session_id, request_id, message))
+                    await _tasks.result_of(posted)
+                    self.board.announce_request(session_id)
+                if (pause := next(pauses, None)) is None:
+                    raise LeaseHeldError(
+                        f"the writer of session {session_id!r} did not take the request in "
+                        f"{journals.limits.request_seconds:g} s, though it still may; try again",
+                        session_id=session_id,
+                    )
+                await asyncio.sleep(pause)
+                await state.catch_up(journals, session_id)
+        finally:
+            if posted is not None:
+                await _tasks.result_of(_tasks.start(self._withdraw(session_id, request_id, posted)))
+
+    async def _withdraw(self, session_id: str, request_id: str, posted: asyncio.Task[None]) -> None:
+        with contextlib.suppress(HarnessError):
+            await posted
+            await self._journals.backend.withdraw(session_id, request_id)
+
+    async def _apply_here(self, session_id: str, request: Request) -> bool:
+        """False if the lease is someone else's."""
+        with contextlib.suppress(SessionClosedError, LeaseLostError):
+            if session := self._current.get(session_id):
+                await session._apply(request)
+                return True
+            if session := await self._try_open(session_id):
+                async with session:
+                    await session._apply(request)
+                return True
+        return False
+
+
+def _is_pending(request: Request, state: SessionState) -> bool:
+    if isinstance(request, Answer):
+        return request.gate_id in state.gates
+    return any(turn_id in state.turns for turn_id in request.turn_ids)

@@ -1,0 +1,142 @@
+"""Sessions, open gates and resumable turns, from checkpoints and the few records after them."""
+
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from harness_replay._tasks import log
+from harness_replay.errors import ReplayError, SessionDeletedError
+from harness_replay.events.base import now
+from harness_replay.events.types import Gate
+from harness_replay.journal.backend import Head
+from harness_replay.journal.state import SessionState, is_overdue
+from harness_replay.journal.store import Journals
+
+_HEADS_PER_CALL = 128
+
+Condition = Literal["idle", "running", "waiting", "ready", "stuck", "damaged"]
+
+
+class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """One line of a listing. docs/turns.md explains the states."""
+
+    id: str
+    state: Condition
+    last_seq: int
+    size_bytes: int
+    last_activity: datetime | None
+    open_gates: int
+
+
+class ResumableTurn(msgspec.Struct, frozen=True, kw_only=True):
+    """A turn whose gates are all closed and whose code is not running."""
+
+    session_id: str
+    turn_id: str
+    loop_id: str | None
+
+
+class _Found(NamedTuple):
+    session_id: str
+    head: Head
+    state: SessionState
+    damage: ReplayError | None
+
+    @property
+    def gates(self) -> list[Gate]:
+        at = now()
+        return [gate for gate in self.state.gates.values() if not is_overdue(gate, at)]
+
+
+async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncIterator[_Found]:
+    for start in range(0, len(session_ids), _HEADS_PER_CALL):
+        chunk = session_ids[start : start + _HEADS_PER_CALL]
+        heads = await journals.reader.heads(chunk, checkpoints=True)
+        for session_id in chunk:
+            head = heads.get(session_id)
+            if head and not head.deleted and (found := await _current(journals, session_id, head)):
+                yield found
+
+
+async def _current(journals: Journals, session_id: str, head: Head) -> _Found | None:
+    state = SessionState.from_checkpoint(head.checkpoint)
+    if not (head.current and state.seq):
+        try:
+            await state.catch_up(journals, session_id)
+        except SessionDeletedError:
+            return None
+        except ReplayError as error:
+            return _Found(session_id, head, state, error)
+        if journals.writable and not head.held:
+            await journals.backend.remember(session_id, state.checkpoint())
+    return _Found(session_id, head, state, None)
+
+
+def _condition(found: _Found) -> Condition:
+    if found.damage:
+        return "damaged"
+    if found.gates:
+        return "waiting"
+    if found.state.mid_turn:
+        return "running" if found.head.held else "stuck"
+    return "ready" if found.state.turns else "idle"
+
+
+async def describe(journals: Journals, session_ids: Sequence[str]) -> list[SessionInfo]:
+    return [
+        SessionInfo(
+            id=found.session_id,
+            state=_condition(found),
+            last_seq=found.state.seq,
+            size_bytes=found.head.size_bytes,
+            last_activity=found.state.last_activity,
+            open_gates=len(found.gates),
+        )
+        async for found in _look_at(journals, session_ids)
+    ]
+
+
+async def list_sessions(
+    journals: Journals, after: str | None, limit: int, recent: bool
+) -> list[SessionInfo]:
+    infos: list[SessionInfo] = []
+    # A session may be deleted between the two calls, and a short page must mean the last one.
+    while wanted := limit - len(infos):
+        ids = await journals.reader.session_ids(after=after, limit=wanted, recent=recent)
+        infos += await describe(journals, ids)
+        if len(ids) < wanted:
+            break
+        after = ids[-1]
+    return infos
+
+
+async def _pending(journals: Journals, session_id: str | None) -> list[_Found]:
+    """One damaged session must not hide the gates of all others. Asked for by name, it raises."""
+    ids = await journals.reader.unsettled_ids() if session_id is None else [session_id]
+    pending = []
+    async for found in _look_at(journals, ids):
+        if found.damage and session_id is not None:
+            raise found.damage
+        if found.damage:
+            log.warning("a listing passed over a damaged session: %s", found.damage)
+        elif found.state.turns or found.state.gates:
+            pending.append(found)
+    return pending
+
+
+async def list_open_gates(journals: Journals, session_id: str | None) -> list[Gate]:
+    return [gate for found in await _pending(journals, session_id) for gate in found.gates]
+
+
+async def list_resumable(journals: Journals, session_id: str | None) -> list[ResumableTurn]:
+    at = now()
+    return [
+        ResumableTurn(session_id=found.session_id, turn_id=turn.id, loop_id=turn.loop_id)
+        for found in await _pending(journals, session_id)
+        for turn in found.state.roots()
+        # Recovery will pause a gated turn whose writer has died.
+        if turn.paused or (turn.gated and not found.head.held)
+        if all(is_overdue(gate, at) for gate in found.state.gates_under(turn.id))
+    ]

@@ -1,0 +1,162 @@
+"""The three ways into a turn: a new one, a paused one, and a sub-agent's. All are decisions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from harness_replay._ids import new_id
+from harness_replay.errors import (
+    IdempotencyCollisionError,
+    NothingToResumeError,
+    TurnExistsError,
+    TurnInProgressError,
+    TurnPausedError,
+    TurnStateError,
+)
+from harness_replay.events import types as ev
+from harness_replay.events.base import Event
+from harness_replay.events.messages import Message
+from harness_replay.journal.records import CommandRecord
+from harness_replay.session import endings, keys
+from harness_replay.session.controller import Controller
+
+
+class Start(NamedTuple):
+    turn_id: str
+    message: Message | None
+    resumed: bool
+
+
+def as_message(prompt: str | Message | None) -> Message | None:
+    if isinstance(prompt, str):
+        return Message.user(prompt)
+    if prompt is not None and not isinstance(prompt, Message):
+        raise TypeError(f"a prompt must be text or a Message, not {type(prompt).__name__}")
+    return prompt
+
+
+def stamped(events: Sequence[Event], loop_id: str | None, turn_id: str) -> list[Event]:
+    """The events, placed in a turn unless they say otherwise."""
+    if not all(isinstance(event, Event) for event in events):
+        raise TypeError("only events can be published")
+    replace = msgspec.structs.replace
+    return [replace(e, loop_id=e.loop_id or loop_id, turn_id=e.turn_id or turn_id) for e in events]
+
+
+async def find_start(control: Controller, turn_id: str) -> ev.TurnStarted | None:
+    event_id = keys.turn_started(turn_id)
+    return await control.journals.find_event(control.session_id, event_id, ev.TurnStarted)
+
+
+async def keys_owner(control: Controller, turn_id: str) -> str:
+    started = await find_start(control, turn_id)
+    if started is None:
+        raise TurnStateError(
+            f"session {control.session_id!r} has no turn {turn_id!r}; check the id",
+            session_id=control.session_id,
+        )
+    return started.keys_of or turn_id
+
+
+def _clear_the_loop(control: Controller, loop_id: str, *, abandon: bool) -> list[Event]:
+    events: list[Event] = []
+    for turn in control.state.turns.values():
+        if turn.loop_id != loop_id:
+            continue
+        if not turn.paused:
+            raise TurnInProgressError(
+                f"loop {loop_id!r} is running turn {turn.id!r}; wait for it, or interrupt it",
+                session_id=control.session_id,
+            )
+        if not abandon:
+            raise TurnPausedError(
+                f"turn {turn.id!r} is paused; go on with session.resume(), or pass abandon=True",
+                session_id=control.session_id,
+            )
+        events += endings.interrupt(control.state, turn.id, "abandoned", None)
+    return events
+
+
+async def new_turn(
+    control: Controller,
+    turn_id: str,
+    loop_id: str,
+    message: Message | None,
+    retry_of: str | None,
+    abandon: bool,
+    events: Sequence[Event],
+) -> Start:
+    if await find_start(control, turn_id):
+        raise TurnExistsError(
+            f"turn {turn_id!r} was started before; a new turn needs a new id",
+            session_id=control.session_id,
+        )
+    started = control.encoder.copy(
+        ev.TurnStarted(
+            event_id=keys.turn_started(turn_id),
+            loop_id=loop_id,
+            turn_id=turn_id,
+            message=message,
+            retry_of=retry_of,
+            keys_of=None if retry_of is None else await keys_owner(control, retry_of),
+        )
+    )
+    await control.commit(
+        [
+            *_clear_the_loop(control, loop_id, abandon=abandon),
+            CommandRecord(new_id(), "Prompt", {"turn_id": turn_id, "loop_id": loop_id}),
+            started,
+            *stamped(events, loop_id, turn_id),
+        ]
+    )
+    return Start(turn_id, started.message, resumed=False)
+
+
+async def resumed_turn(control: Controller, turn_id: str | None) -> Start:
+    state = control.state
+    paused = [turn for turn in state.roots() if turn.paused and turn_id in (None, turn.id)]
+    if not paused:
+        raise NothingToResumeError(
+            f"session {control.session_id!r} has no paused turn"
+            + (f" {turn_id!r}" if turn_id else "")
+            + "; start a new one with session.turn()",
+            session_id=control.session_id,
+        )
+    turn = min(paused, key=lambda turn: bool(state.gates_under(turn.id)))
+    started = await find_start(control, turn.id)
+    await control.commit([ev.TurnResumed(loop_id=turn.loop_id, turn_id=turn.id)])
+    return Start(turn.id, started.message if started else None, resumed=True)
+
+
+async def subagent_turn(
+    control: Controller, parent_id: str, turn_id: str, message: Message | None, loop: ev.LoopStarted
+) -> Start:
+    """With a known key this goes back into the same turn, whose own keys then replay its work."""
+    started = control.encoder.copy(
+        ev.TurnStarted(
+            event_id=keys.turn_started(turn_id),
+            loop_id=loop.loop_id,
+            turn_id=turn_id,
+            message=message,
+            parent_turn_id=parent_id,
+        )
+    )
+    known = await find_start(control, turn_id)
+    if known is None:
+        _clear_the_loop(control, loop.loop_id or "", abandon=False)
+        await control.commit([loop, started])
+        return Start(turn_id, started.message, resumed=False)
+    if known.message != started.message:
+        raise IdempotencyCollisionError(
+            "this key belongs to a sub-agent with another prompt; give this one a new key",
+            session_id=control.session_id,
+        )
+    if turn_id in control.blocks:
+        raise TurnInProgressError(
+            "the sub-agent with this key is running; give this one a new key",
+            session_id=control.session_id,
+        )
+    resumed = ev.TurnResumed(loop_id=known.loop_id, turn_id=turn_id, parent_turn_id=parent_id)
+    await control.commit([resumed])
+    return Start(turn_id, known.message, resumed=True)

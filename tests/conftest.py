@@ -1,0 +1,57 @@
+import contextlib
+
+import pytest
+
+import harness_replay as hr
+from tests.support.events import EVENTS
+
+pytest_plugins = ["tests.support.postgres"]
+
+
+def _target(request):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    if request.param == "files":
+        return str(request.getfixturevalue("tmp_path") / "store")
+    return "memory:"
+
+
+@pytest.fixture(params=["memory", "files", "postgres"])
+def target(request):
+    """An empty store of each kind."""
+    return _target(request)
+
+
+@pytest.fixture(params=["files", "postgres"])
+def shared_target(request):
+    """An empty store of each kind that several harnesses or processes can open."""
+    return _target(request)
+
+
+@pytest.fixture
+async def connect():
+    """`await connect(target, limit=value, ...)` gives a harness that is closed after the test."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def open_harness(where, *, events=EVENTS, unknown="raise", read_only=False, **limits):
+            return await stack.enter_async_context(
+                hr.connect(
+                    where,
+                    events=events,
+                    unknown=unknown,
+                    read_only=read_only,
+                    limits=hr.Limits(**limits),
+                )
+            )
+
+        yield open_harness
+
+
+@pytest.fixture
+async def harness(target, connect):
+    return await connect(target)
+
+
+@pytest.fixture
+async def session(harness):
+    return await harness.session("chat")
