@@ -2,6 +2,7 @@
 
 import click
 
+from harness_replay.cli import gates, ls, replay, show, tail, verify
 from harness_replay.cli.common import CommandGroup
 
 
@@ -12,3 +13,16 @@ def main() -> None:
 
     A STORE is a directory, a postgresql:// URL, or looprig:PATH for a store that Go wrote.
     """
+
+
+for _command in (
+    ls.ls,
+    replay.replay,
+    show.show,
+    verify.verify,
+    tail.tail,
+    gates.gates,
+    gates.answer,
+    gates.interrupt,
+):
+    main.add_command(_command)

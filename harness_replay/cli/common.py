@@ -13,6 +13,7 @@ A command looks like this, and leaves its errors to the group:
 import asyncio
 import functools
 import io
+import logging
 import os
 import re
 import signal
@@ -24,9 +25,11 @@ from typing import Any, NoReturn, ParamSpec
 import click
 
 from harness_replay._ids import session_id_text
+from harness_replay._tasks import log
 from harness_replay.errors import HarnessError, SessionDeletedError, SessionNotFoundError
 from harness_replay.harness import Harness, connect
 from harness_replay.journal.encoding import to_json
+from harness_replay.limits import MAX_SEQ
 
 P = ParamSpec("P")
 
@@ -34,7 +37,8 @@ P = ParamSpec("P")
 _ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _ACTIVE_IN_TEXT = re.compile(rf"[\x00-\x1f{_ACTIVE}]")
 _ACTIVE_IN_JSON = re.compile(f"[{_ACTIVE}]")
-_PASSWORD = re.compile(r"(://[^:/\s]*:).*(?=@)|(password=)[^&\s]*", re.IGNORECASE)
+# One slash too: a URL that was taken for a path comes back normalised.
+_PASSWORD = re.compile(r"(://?[^:/\s]*:).*(?=@)|(password=)[^&\s]*", re.IGNORECASE)
 
 
 def inert(text: object) -> str:
@@ -75,6 +79,10 @@ def error_fields(error: BaseException) -> dict[str, object]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+loop_option = click.option(
+    "--loop", metavar="ID", help="Only this loop's events, and the session-scoped ones."
+)
+SEQ = click.IntRange(0, MAX_SEQ)
 
 
 def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
@@ -89,11 +97,16 @@ def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, No
 
 @asynccontextmanager
 async def open_store(
-    target: str, *, write: bool = False, create: bool = False
+    target: str, session_id: str | None = None, *, write: bool = False, create: bool = False
 ) -> AsyncIterator[Harness]:
-    """Open a store, keeping unknown event types. Only `create` makes one that is not there."""
+    """Open a store, keeping unknown event types. Only `create` makes one that is not there.
+
+    A session that is named must exist, which is checked before anything can be written.
+    """
     if not create:
         async with connect(target, unknown="keep", read_only=True) as harness:
+            if session_id is not None:
+                await require_session(harness, session_id)
             if not write:
                 yield harness
                 return
@@ -132,6 +145,11 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int]
         yield functools.partial(bar.advance, bar.add_task(inert(description), total=total))
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"{record.levelname.lower()}: {without_passwords(self.format(record))}", err=True)
+
+
 class CommandGroup(click.Group):
     """Ends every failure with one line on standard error and a fitting exit status."""
 
@@ -139,6 +157,9 @@ class CommandGroup(click.Group):
         as_json = "--json" in ctx.args
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
+        warnings = _Warnings(logging.WARNING)
+        log.addHandler(warnings)
+        ctx.call_on_close(lambda: log.removeHandler(warnings))
         try:
             try:
                 super().invoke(ctx)

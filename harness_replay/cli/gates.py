@@ -1,0 +1,85 @@
+"""`gates`, `answer` and `interrupt`: what waits for a person, and what a person can do."""
+
+import click
+
+from harness_replay.cli.common import json_option, open_store, print_json, run_async, say
+from harness_replay.cli.lines import gate_lines
+from harness_replay.cli.screen import Screen
+
+_by_option = click.option("--by", metavar="NAME", help="Who does this, for the journal.")
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session", required=False)
+@json_option
+@run_async
+async def gates(store: str, session: str | None, as_json: bool) -> None:
+    """List the open gates, of one session or of all."""
+    async with open_store(store, session) as harness:
+        found = await harness.open_gates(session)
+    if as_json:
+        for gate in found:
+            print_json(gate)
+    elif found:
+        screen = Screen()
+        for gate in found:
+            screen.gap()
+            screen.heading(f"Session {gate.session_id}")
+            for line in gate_lines(gate):
+                screen.line(line)
+    else:
+        say("no open gates")
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@click.argument("gate")
+@click.argument("action")
+@click.option("--text", help="The answer to a free question, or a remark.")
+@_by_option
+@click.option("--answer-id", metavar="ID", help="Makes the command safe to repeat.")
+@json_option
+@run_async
+async def answer(
+    store: str,
+    session: str,
+    gate: str,
+    action: str,
+    text: str | None,
+    by: str | None,
+    answer_id: str | None,
+    as_json: bool,
+) -> None:
+    """Answer a gate with one of its actions.
+
+    GATE is the id that `gates` prints. The first answer wins; a later one is told who won.
+    """
+    async with open_store(store, session, write=True) as harness:
+        resolved = await harness.answer(
+            session, gate, action, text=text, by=by, answer_id=answer_id
+        )
+    if as_json:
+        print_json(resolved)
+    else:
+        say(f"answered gate {resolved.gate_id}: {resolved.action}")
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@click.option("--turn", metavar="ID", help="Only this turn.  [default: every open turn]")
+@_by_option
+@json_option
+@run_async
+async def interrupt(
+    store: str, session: str, turn: str | None, by: str | None, as_json: bool
+) -> None:
+    """End a session's open turns, and close their gates."""
+    async with open_store(store, session, write=True) as harness:
+        interrupted = await harness.interrupt(session, turn, by=by)
+    if as_json:
+        print_json({"session_id": session, "interrupted": interrupted})
+    else:
+        say("interrupted" if interrupted else "no open turn to interrupt")

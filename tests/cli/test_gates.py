@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+import harness_replay as hr
+from harness_replay.cli import ls
+from tests.cli.conftest import cli, objects
+from tests.looprig.stores import FENCE, GATE, IN_TURN, SESSION, GoStore, event
+
+
+async def test_a_gate_is_listed_answered_once_and_then_gone(store, gate):
+    listed = await cli("gates", store)
+    assert gate.id in listed.stdout and "Refund $40?" in listed.stdout
+    assert "4242" not in listed.stdout
+    assert [found["id"] for found in objects((await cli("gates", store, "--json")).stdout)] == [
+        gate.id
+    ]
+    refused = await cli("answer", store, "chat", gate.id, "maybe")
+    assert refused.exit_code == 1 and "'approve', 'deny'" in refused.stderr
+    for _ in range(2):
+        options = ("--by", "ops", "--text", "fine", "--answer-id", "a1", "--json")
+        (won,) = objects((await cli("answer", store, "chat", gate.id, "approve", *options)).stdout)
+        assert (won["action"], won["by"], won["text"]) == ("approve", "ops", "fine")
+    late = await cli("answer", store, "chat", gate.id, "deny")
+    assert late.exit_code == 1 and "'ops'" in late.stderr
+    assert (await cli("gates", store, "chat")).stdout == "no open gates\n"
+
+
+async def test_an_answer_and_an_interrupt_reach_a_live_writer(store, harness):
+    async with asyncio.timeout(60), harness.session("chat") as session:
+        with pytest.raises(hr.TurnInterruptedError):
+            async with session.turn("Go") as turn:
+                gate = await turn.open_gate("k", "Sure?")
+                assert (await cli("answer", store, "chat", gate.id, "deny")).exit_code == 0
+                assert (await turn.ask("k", "Sure?")).action == "deny"
+                command = asyncio.create_task(cli("interrupt", store, "chat", "--json"))
+                await asyncio.Event().wait()
+        assert objects((await command).stdout) == [{"session_id": "chat", "interrupted": True}]
+    assert (await cli("interrupt", store, "chat")).stdout == "no open turn to interrupt\n"
+
+
+async def test_a_looprig_gate_is_listed_past_a_damaged_session_and_cannot_be_answered(tmp_path):
+    go = GoStore(tmp_path).write(event("GateOpened", gate={"id": GATE}, **IN_TURN))
+    GoStore(tmp_path, session=GATE).write(FENCE, b"{")
+    listed = await cli("gates", go.target)
+    assert GATE in listed.stdout and listed.stderr.startswith("warning: ")
+    refused = await cli("answer", go.target, SESSION, GATE, "Approve", "--json")
+    assert objects(refused.stderr)[0]["error"] == "ReadOnlyError"
+
+
+async def test_ls_shows_who_is_running_waiting_or_stuck(store, harness, gate, monkeypatch):
+    monkeypatch.setattr(ls, "PAGE_SESSIONS", 2)
+
+    async def listed(*options):
+        found = objects((await cli("ls", store, "--json", *options)).stdout)
+        return [(info["id"], info["state"]) for info in found]
+
+    async with harness.session("quiet"):
+        pass
+    async with harness.session("left") as session:
+        await session.publish(hr.TurnStarted(turn_id="t", loop_id="main"))
+    async with harness.session("busy") as session, session.turn("Go"):
+        states = [("busy", "running"), ("chat", "waiting"), ("left", "stuck"), ("quiet", "idle")]
+        assert await listed() == states
+        assert await listed("--state", "stuck", "--state", "waiting") == states[1:3]
+        assert await listed("--limit", 3) == states[:3]
+        assert await listed("--recent", "--limit", 1) == states[:1]
+        rows = (await cli("ls", store)).stdout.splitlines()[1:]
+        assert [tuple(row.split()[:2]) for row in rows] == states
