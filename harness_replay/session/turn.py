@@ -22,6 +22,7 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.drafts import Draft
 from harness_replay.events.messages import Block, Message, TextBlock, ThinkingBlock
+from harness_replay.journal.history import read_transcript
 from harness_replay.journal.records import GatePreparedRecord
 from harness_replay.session import endings, gates, keys, starts
 from harness_replay.session.controller import Controller
@@ -60,6 +61,10 @@ class Turn:
         self._refusal: HarnessError | None = self._misuse("enter it with `async with` first")
 
     @property
+    def session_id(self) -> str:
+        return self._control.session_id
+
+    @property
     def prompt(self) -> str:
         """The text of the message that began the turn."""
         return self.message.text if self.message else ""
@@ -78,6 +83,12 @@ class Turn:
     def answers(self) -> Mapping[str, ev.GateResolved]:
         """By key, the answers that were there on resuming or that `ask` has returned."""
         return dict(self._answers)
+
+    async def history(self) -> list[Message]:
+        """The conversation of this turn's loop, for a model. Cancelling it changes nothing."""
+        self._check_running()
+        control = self._control
+        return (await read_transcript(control.journals, control.session_id)).messages(self.loop_id)
 
     def delta(self, text: str, *, channel: ev.Channel = "text") -> None:
         """Send more of the open step's text to live readers. Never waits, never stored."""
