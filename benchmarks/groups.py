@@ -1,0 +1,27 @@
+"""The groups, in the order of the published table."""
+
+import importlib
+
+from benchmarks import report
+from benchmarks.measure import Bench, Row
+
+TITLES = {
+    "replay": "Replay",
+    "appends": "Durable appends",
+    "slow_disk": "Durable appends on a slow disk",
+    "watchers": "Live readers",
+    "stalls": "Event-loop stalls",
+    "memory": "Memory",
+    "sessions": "Sessions and turns",
+    "postgres": "PostgreSQL",
+    "web": "Server-Sent Events",
+}
+
+
+async def run_group(name: str, bench: Bench) -> list[Row]:
+    """Print each row as soon as it is measured."""
+    rows = []
+    async for row in importlib.import_module(f"benchmarks.{name}").run(bench):
+        print(report.line(row), flush=True)
+        rows.append(row)
+    return rows
