@@ -1,0 +1,118 @@
+"""`nox` runs every check. `bench`, `soak`, `fuzz` and `lowest` run only when named with -s."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "wheel", "tests"]
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+OLDEST_MINOR = 11
+
+
+def _installed_pythons() -> dict[str, str]:
+    """Paths by version, oldest first. A version manager's shim may exist and not run."""
+    found = {}
+    for minor in range(OLDEST_MINOR, 30):
+        for folder in os.get_exec_path():
+            path = os.path.join(folder, f"python3.{minor}")
+            if os.access(path, os.X_OK) and _runs(path):
+                found.setdefault(f"3.{minor}", path)
+    return found
+
+
+def _runs(python: str) -> bool:
+    return subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode == 0
+
+
+def _oldest_and_newest() -> list[str] | None:
+    paths = list(_installed_pythons().values())
+    return list(dict.fromkeys(paths[:1] + paths[-1:])) or None
+
+
+def _groups(*names: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+def _install(session: nox.Session, *groups: str) -> None:
+    session.install("-e", ".[all]", *_groups(*groups))
+
+
+def _pytest(session: nox.Session) -> None:
+    session.run("python", "-m", "tests.support.programs")
+    session.run("pytest", *(session.posargs or ["-q", "-n", "auto", "--maxprocesses", "4"]))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code."""
+    session.install(*(name for name in _groups("lint") if name.startswith("ruff")))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy --strict on the source, and the direction of its imports."""
+    _install(session, "lint")
+    session.run("mypy", "--strict", "harness_replay")
+    session.run("lint-imports")
+
+
+@nox.session(reuse_venv=False)
+def wheel(session: nox.Session) -> None:
+    """Install a built wheel with no extras, and use it outside the checkout."""
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", str(ROOT))
+        session.install(*map(str, Path(outside).glob("*.whl")))
+        session.run("python", str(ROOT / "examples" / "quickstart.py"), "sessions")
+        session.run("harness-replay", "verify", "sessions")
+        session.run("harness-replay", "gates", "sessions")
+
+
+@nox.session(python=_oldest_and_newest())
+def tests(session: nox.Session) -> None:
+    """pytest on the oldest and the newest installed Python, since cancellation differs."""
+    _install(session, "test", "bench")
+    _pytest(session)
+
+
+@nox.session
+def lowest(session: nox.Session) -> None:
+    """The tests, with the lowest version of each dependency that pyproject.toml allows."""
+    session.install("uv")
+    session.run("uv", "pip", "install", "--resolution", "lowest-direct", "-e", ".[all]")
+    pins = Path(session.create_tmp(), "pins.txt")
+    frozen = session.run("uv", "pip", "freeze", "-q", "--exclude-editable", silent=True)
+    pins.write_text(frozen or "")
+    session.run("uv", "pip", "install", "-c", str(pins), *_groups("test", "bench"))
+    _pytest(session)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure against the peers. `nox -s bench -- --help` lists the options."""
+    _install(session, "test", "bench")
+    session.run("python", "-m", "tests.support.programs", "postgres", "redis-server")
+    session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """10,000 seeds of the fault simulation, and 1,000 real kills."""
+    _install(session, "test")
+    options = session.posargs or ["--seeds", "10000", "--kills", "1000"]
+    session.run("python", "-m", "tests.simulation", *options)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz our parsers with atheris."""
+    _install(session, "test", "fuzz")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
