@@ -1,6 +1,6 @@
 """`nox` runs every check. `bench`, `soak`, `fuzz` and `lowest` run only when named with -s."""
 
-import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -16,24 +16,16 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 OLDEST_MINOR = 11
 
 
-def _installed_pythons() -> dict[str, str]:
-    """Paths by version, oldest first. A version manager's shim may exist and not run."""
-    found = {}
-    for minor in range(OLDEST_MINOR, 30):
-        for folder in os.get_exec_path():
-            path = os.path.join(folder, f"python3.{minor}")
-            if os.access(path, os.X_OK) and _runs(path):
-                found.setdefault(f"3.{minor}", path)
-    return found
-
-
-def _runs(python: str) -> bool:
-    return subprocess.run([python, "-c", "import ensurepip"], capture_output=True).returncode == 0
+def _runs(version: str) -> bool:
+    """A version manager's shim may exist and not run."""
+    python = shutil.which(f"python{version}")
+    probe = [python, "-c", "import ensurepip"]
+    return bool(python) and subprocess.run(probe, capture_output=True).returncode == 0
 
 
 def _oldest_and_newest() -> list[str] | None:
-    paths = list(_installed_pythons().values())
-    return list(dict.fromkeys(paths[:1] + paths[-1:])) or None
+    versions = list(filter(_runs, (f"3.{minor}" for minor in range(OLDEST_MINOR, 30))))
+    return list(dict.fromkeys(versions[:1] + versions[-1:])) or None
 
 
 def _groups(*names: str) -> tuple[str, ...]:

@@ -54,6 +54,13 @@ async def result_of(task: asyncio.Future[T]) -> T:
     return task.result()
 
 
+async def cleanup(task: asyncio.Future[T]) -> T:
+    """`result_of` for the end of a block, which a cancelled anyio scope should also wait for."""
+    with anyio.CancelScope(shield=True):
+        await asyncio.wait((task,))
+    return task.result()
+
+
 async def stop(task: asyncio.Task[Any] | None) -> None:
     """Cancel a task and wait until it has gone."""
     if task is not None and not task.done():

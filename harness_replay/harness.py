@@ -156,7 +156,7 @@ class Harness:
         """Close every session and the store. Safe to repeat. If cancelled, closing goes on."""
         if self._closing is None:
             self._closing = _tasks.start(self._close())
-        await _tasks.result_of(self._closing)
+        await _tasks.cleanup(self._closing)
 
     async def __aenter__(self) -> Self:
         return self

@@ -129,7 +129,7 @@ class Adapter:
             for stream in list(self._streams.open):
                 stream._end(None)
             self._closing = _tasks.start(self._close())
-        await _tasks.result_of(self._closing)
+        await _tasks.cleanup(self._closing)
 
     async def __aenter__(self) -> Self:
         return self

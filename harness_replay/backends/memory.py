@@ -1,5 +1,6 @@
 """A store that lives and dies with its harness."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class _Journal:
         return len(self.lines)
 
     async def append(self, entries: Sequence[Entry]) -> None:
+        await asyncio.sleep(0)  # As any real store would let other tasks run.
         if known := {entry.id: self.seqs[entry.id] for entry in entries if entry.id in self.seqs}:
             raise KnownIdsError(known)
         for seq, entry in enumerate(entries, self.tip + 1):

@@ -64,7 +64,7 @@ class Writer:
         self._on_failure = on_failure
         self._offload_bytes = min(limits.offload_bytes, MAX_INLINE_BYTES)
         # A group is broadcast at once, and must not overflow a subscriber that keeps up.
-        self._group_records = limits.subscriber_events // 2
+        self._group_records = limits.subscriber_events // 4
         self._group_bytes = min(limits.subscriber_bytes // 2, 4 * MIB)
         self._queue: deque[_Batch] = deque()
         self._flushing: asyncio.Task[None] | None = None
@@ -107,6 +107,8 @@ class Writer:
                 if self._unsaved_bytes > _CHECKPOINT_BYTES:
                     self._unsaved_bytes = 0
                     await self._lease.save(self._state.checkpoint())
+                if self._queue:
+                    await asyncio.sleep(0)  # Readers catch up, and publishers join the next group.
         except Exception as error:
             failure = error if isinstance(error, HarnessError) else self._unexpected(error)
             for batch in group:

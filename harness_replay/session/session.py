@@ -223,7 +223,7 @@ class Session:
 
         Safe to repeat. If cancelled, closing goes on.
         """
-        await _tasks.result_of(self._start_closing())
+        await _tasks.cleanup(self._start_closing())
 
     async def __aenter__(self) -> Self:
         return self

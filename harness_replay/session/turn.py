@@ -282,15 +282,15 @@ class Turn:
         if start is None:
             raise self._misuse("it can be entered once only")
         control = self._control
-        control.check_open()
-        await _tasks.acquire(control.ordered(lambda: self._begin(start)), self._undo_begin)
-        self._check_not_stopped()
-        if task := asyncio.current_task():
-            self._task, self._cancels_at_entry = task, task.cancelling()
         try:
+            await control.in_order(lambda: self._begin(start))
+            self._check_not_stopped()
+            if task := asyncio.current_task():
+                self._task, self._cancels_at_entry = task, task.cancelling()
             if self.resumed:
                 await self._load_gates()
         except BaseException as error:
+            # Decisions keep their order, so this comes after the start and before a next turn.
             await self.__aexit__(asyncio.CancelledError, error, None)
             raise
         return self
@@ -308,7 +308,7 @@ class Turn:
         if self._cancelled_by_us and task is not None:
             others_cancel = task.uncancel() > self._cancels_at_entry
         leaving = self._control.ordered(lambda: self._leave(failure, cancelled))
-        refusal = await _tasks.result_of(_tasks.start(leaving))
+        refusal = await _tasks.cleanup(_tasks.start(leaving))
         ours = isinstance(error, asyncio.CancelledError) and not others_cancel
         if refusal is not None and (error is None or ours):
             raise refusal.with_traceback(None) from None
@@ -323,9 +323,6 @@ class Turn:
         for member in control.state.family(self.id):
             control.unseen_gates.difference_update(member.gate_ids)
         control.unseen_gates.update(gate.id for gate in control.state.gates_under(self.id))
-
-    async def _undo_begin(self, _: None) -> None:
-        await self._control.ordered(lambda: self._leave(None, cancelled=True))
 
     async def _load_gates(self) -> None:
         control = self._control

@@ -1,5 +1,6 @@
 """An application's own events, and small helpers for reading."""
 
+import asyncio
 from typing import Any
 
 import harness_replay as hr
@@ -43,3 +44,35 @@ def texts(deliveries):
 
 def types(deliveries):
     return [event.type for event, _ in deliveries]
+
+
+async def history(harness, session_id="chat", after=0):
+    return await collect(harness.history(session_id, after))
+
+
+async def read_to_error(iterator):
+    """What an iterator yields, and the error of ours that ends it, if any."""
+    items = []
+    try:
+        async for item in iterator:
+            items.append(item)
+    except hr.HarnessError as error:
+        return items, error
+    return items, None
+
+
+async def cancel_after(turns, awaitable):
+    """Cancel an awaitable after so many turns of the loop. Gives [its result], or []."""
+    task = asyncio.ensure_future(awaitable)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    return [] if task.cancelled() else [task.result()]
+
+
+async def eventually(check):
+    """Poll for a state that no event announces. The test's timeout ends a hopeless wait."""
+    while not (result := await check()):
+        await asyncio.sleep(0.005)
+    return result
