@@ -2,6 +2,7 @@
 
 HarnessError
 ├── InvalidEventError
+├── InvalidExportError
 ├── IdempotencyCollisionError
 ├── MissingExtraError
 ├── StoreError
@@ -49,6 +50,14 @@ class HarnessError(Exception):
 
 class InvalidEventError(HarnessError):
     """The value could not be replayed, so it was not stored. The session goes on."""
+
+
+class InvalidExportError(HarnessError):
+    """The file cannot be imported, and nothing was written. `line` counts from 1."""
+
+    def __init__(self, message: str = "", *, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
 
 
 class IdempotencyCollisionError(HarnessError):

@@ -20,7 +20,7 @@ from harness_replay.journal.backend import (
     Head,
     KnownIdsError,
     NoRelay,
-    open_line,
+    whole_line,
 )
 from harness_replay.journal.dialect import NATIVE
 
@@ -47,7 +47,7 @@ class _Journal:
         if known := {entry.id: self.seqs[entry.id] for entry in entries if entry.id in self.seqs}:
             raise KnownIdsError(known)
         for seq, entry in enumerate(entries, self.tip + 1):
-            self.lines.append(open_line(seq, entry) + b"}\n")
+            self.lines.append(whole_line(seq, entry))
             self.seqs[entry.id] = seq
             self.size_bytes += len(self.lines[-1])
         self.written_at = next(_clock)
@@ -128,6 +128,9 @@ class MemoryBackend:
         written = {name: journal.written_at for name, journal in self._journals.items()}
         return page_of_ids(written, after=after, limit=limit, recent=recent)
 
+    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
+        return page_of_ids(dict.fromkeys(self._deleted, 0), after=after, limit=limit, recent=False)
+
     async def unsettled_ids(self) -> list[str]:
         return sorted(
             session_id
@@ -188,6 +191,9 @@ class MemoryBackend:
         del self._journals[session_id]
         self._deleted.add(session_id)
         return True
+
+    async def sweep(self) -> None:
+        pass
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         for line in list(self._journal(session_id).lines):

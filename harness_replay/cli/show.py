@@ -13,11 +13,11 @@ from harness_replay.cli.common import (
     print_json,
 )
 from harness_replay.cli.lines import Line, Wording, gate_lines, loop_name, moment
-from harness_replay.cli.outline import Outline
 from harness_replay.cli.screen import Screen
 from harness_replay.errors import ReplayError
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
+from harness_replay.events.outline import Outline
 from harness_replay.events.transcript import Transcript, TranscriptTurn
 from harness_replay.events.types import GateOpened
 

@@ -36,6 +36,10 @@ def open_line(seq: int, entry: Entry) -> bytes:
     )
 
 
+def whole_line(seq: int, entry: Entry) -> bytes:
+    return open_line(seq, entry) + (b',"end":true}\n' if entry.end else b"}\n")
+
+
 # Consecutive records: lines that each end in a newline or, for a foreign dialect, a list.
 Page = bytes | Sequence[bytes]
 
@@ -249,8 +253,17 @@ class Backend(Reader, Protocol):
         Raises LeaseHeldError.
         """
 
+    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
+        """A page of the retired ids, by code point."""
+
+    async def sweep(self) -> None:
+        """Free what killed stagings and deletes left behind."""
+
     def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
-        """Each record line that passes its checksum, in order, going on past damage."""
+        """Each record line that passes its checksum, in order, going on past damage.
+
+        Last comes b"" if something unreadable follows the last of them.
+        """
 
 
 class NoRelay:

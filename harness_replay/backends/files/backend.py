@@ -13,7 +13,13 @@ from harness_replay.backends.files.layout import Layout, SessionFiles
 from harness_replay.backends.files.lease import FileLease, lock_journal
 from harness_replay.backends.files.relay import SocketRelay
 from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail
-from harness_replay.backends.files.staging import FileStaging, begin_staging, delete_session
+from harness_replay.backends.files.staging import (
+    FileStaging,
+    begin_staging,
+    delete_session,
+    deleted_ids,
+    sweep,
+)
 from harness_replay.backends.files.threads import Threads
 from harness_replay.errors import StoreError
 from harness_replay.journal.backend import BlobPointer, Checkpoint, Head
@@ -56,14 +62,6 @@ def _scavenge(files: SessionFiles, offset: int) -> tuple[int, bytes]:
             return JournalFile(fd, os.fstat(fd).st_size).scavenge(offset)
     except FileNotFoundError:
         return offset, b""
-
-
-def _delete(files: SessionFiles, if_version: object) -> bool:
-    deleted = delete_session(files, if_version)
-    if deleted:
-        for request_id in inbox.read(files):
-            inbox.withdraw(files, request_id)
-    return deleted
 
 
 class FileBackend:
@@ -149,13 +147,22 @@ class FileBackend:
         return FileStaging(self._threads, files, await self._run(begin_staging, files))
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
-        return await self._run(_delete, self._files(session_id), if_version)
+        return await self._run(delete_session, self._files(session_id), if_version)
+
+    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
+        return await self._run(deleted_ids, self._layout, after, limit)
+
+    async def sweep(self) -> None:
+        await self._run(sweep, self._layout)
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         files, offset = self._files(session_id), 0
         while True:
-            offset, data = await self._run(_scavenge, files, offset)
+            start = offset
+            offset, data = await self._run(_scavenge, files, start)
             if not data:
+                if offset > start:
+                    yield b""
                 return
             for line in data.split(b"\n")[:-1]:
                 if lines.seq_at(line) is not None:

@@ -1,5 +1,6 @@
 """Finding and checking lines in an open journal file. Blocking."""
 
+import codecs
 import itertools
 import os
 from collections.abc import Iterator
@@ -29,6 +30,12 @@ def damage(session_id: str, seq: int, offset: int) -> ReplayReadError:
     )
 
 
+def _editors_change(header: bytes) -> str | None:
+    if header.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "a byte order mark"
+    return "CRLF line ends" if header.endswith(b"\r\n") else None
+
+
 class JournalFile:
     """The first `size` bytes of a journal."""
 
@@ -55,6 +62,13 @@ class JournalFile:
             small = self.size < _MAX_HEADER_BYTES
             if is_a_start and small and not lines.starts_with_whole_record(begun, 0):
                 return None
+        if change := _editors_change(data[:length]):
+            raise ReplayReadError(
+                f"the journal of session {session_id!r} was saved with {change}, and its checksums "
+                "cover every byte; convert it back, and keep git and editors from changing it",
+                session_id=session_id,
+                seq=1,
+            )
         if not length or not lines.are_intact(data[:length], 0):
             raise damage(session_id, 1, 0)
         try:
