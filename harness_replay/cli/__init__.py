@@ -2,7 +2,7 @@
 
 import click
 
-from harness_replay.cli import gates, ls, replay, show, tail, verify
+from harness_replay.cli import gates, ls, operations, replay, show, tail, verify
 from harness_replay.cli.common import CommandGroup
 
 
@@ -24,5 +24,11 @@ for _command in (
     gates.gates,
     gates.answer,
     gates.interrupt,
+    operations.copy,
+    operations.export,
+    operations.import_,
+    operations.rm,
+    operations.prune,
+    operations.salvage,
 ):
     main.add_command(_command)

@@ -1,7 +1,28 @@
-"""Moving, mending and deleting sessions."""
+"""Moving, mending and deleting sessions. docs/operations.md is the manual."""
 
-from harness_replay.operations.export_format import InvalidExportError
+from harness_replay.operations.copying import CopyReport, CopyResult, copy_session, copy_store
+from harness_replay.operations.deleting import (
+    PruneReport,
+    PruneResult,
+    delete_session,
+    prune_sessions,
+)
 from harness_replay.operations.exporting import export_session
 from harness_replay.operations.importing import import_session
+from harness_replay.operations.salvaging import Hole, SalvageReport, salvage_session
 
-__all__ = ["InvalidExportError", "export_session", "import_session"]
+__all__ = [
+    "CopyReport",
+    "CopyResult",
+    "Hole",
+    "PruneReport",
+    "PruneResult",
+    "SalvageReport",
+    "copy_session",
+    "copy_store",
+    "delete_session",
+    "export_session",
+    "import_session",
+    "prune_sessions",
+    "salvage_session",
+]

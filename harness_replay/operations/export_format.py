@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from harness_replay._ids import session_id_text
-from harness_replay.errors import HarnessError
+from harness_replay.errors import InvalidExportError
 from harness_replay.events.base import UnknownEvent
-from harness_replay.journal.backend import Entry, Envelope, open_line
+from harness_replay.journal.backend import Entry, Envelope
 from harness_replay.journal.dialect import NATIVE, PRIVATE_KINDS
 from harness_replay.journal.encoding import CODEC_ERRORS, _nests_deeper
 from harness_replay.journal.records import EventRecord, Record
@@ -26,14 +26,6 @@ _NOTICE = "This file holds private payloads and internal events."
 _MAX_PROBLEM_CHARS = 400
 
 
-class InvalidExportError(HarnessError):
-    """The file cannot be imported, and nothing was written. `line` counts from 1."""
-
-    def __init__(self, message: str = "", *, line: int | None = None) -> None:
-        super().__init__(message)
-        self.line = line
-
-
 def fault_at(line: int, problem: object) -> InvalidExportError:
     text = str(problem)  # It may quote the line.
     text = text if len(text) <= _MAX_PROBLEM_CHARS else f"{text[:_MAX_PROBLEM_CHARS]}…"
@@ -43,10 +35,6 @@ def fault_at(line: int, problem: object) -> InvalidExportError:
 def header_line(session_id: str) -> bytes:
     header = {"format": FORMAT, "version": VERSION, "session": session_id, "notice": _NOTICE}
     return msgspec.json.encode(header) + b"\n"
-
-
-def record_line(seq: int, entry: Entry) -> bytes:
-    return open_line(seq, entry) + (b',"end":true}\n' if entry.end else b"}\n")
 
 
 def last_line(records: int) -> bytes:

@@ -14,6 +14,7 @@ from harness_replay._ids import Id, new_id, session_id_text
 from harness_replay.backends.files import disk
 from harness_replay.errors import StoreError
 from harness_replay.harness import Harness
+from harness_replay.journal.backend import whole_line
 from harness_replay.operations import export_format, source
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import CHUNK_BYTES
@@ -34,7 +35,7 @@ async def export_session(
     this is cancelled or fails, an open file is left with a part that no import accepts.
     """
     session_id = session_id_text(session_id)
-    reader = source.native_reader(harness._journals)
+    reader = source.native_backend(harness._journals)
     await source.existing_head(reader, session_id)
     snapshot = await source.whole_snapshot(reader, session_id)
     meter = Meter(progress, snapshot.tip)
@@ -43,8 +44,7 @@ async def export_session(
         async for seq, entry, _ in source.read_stored(
             reader, session_id, snapshot, 1, snapshot.tip
         ):
-            last = seq == snapshot.tip
-            chunk += export_format.record_line(seq, entry._replace(end=True) if last else entry)
+            chunk += whole_line(seq, entry)
             if len(chunk) >= CHUNK_BYTES:
                 await write(bytes(chunk))
                 chunk.clear()

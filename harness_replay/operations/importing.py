@@ -11,7 +11,7 @@ from anyio.to_thread import run_sync
 from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
 from harness_replay.backends.files import disk
-from harness_replay.errors import StoreError
+from harness_replay.errors import InvalidExportError, StoreError
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import KnownIdsError
 from harness_replay.journal.store import Journals
@@ -59,7 +59,7 @@ async def import_session(
     return new_id
 
 
-def _repeated(line: int, record_id: str) -> Exception:
+def _repeated(line: int, record_id: str) -> InvalidExportError:
     return fault_at(line, f"an earlier record has the id {record_id!r}; give each its own")
 
 

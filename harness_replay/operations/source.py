@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -14,7 +14,7 @@ from harness_replay.errors import (
     StoreError,
 )
 from harness_replay.events.registry import Registry
-from harness_replay.journal.backend import Entry, Head, Reader, Snapshot
+from harness_replay.journal.backend import Backend, Entry, Head, Reader, Snapshot
 from harness_replay.journal.blobs import resolve_blob
 from harness_replay.journal.cursor import SLICE_BYTES
 from harness_replay.journal.dialect import NATIVE
@@ -41,13 +41,14 @@ class _Place(msgspec.Struct):
 _place_decoder = msgspec.json.Decoder(_Place)
 
 
-def native_reader(journals: Journals) -> Reader:
+def native_backend(journals: Journals) -> Backend:
+    """To read with, even where the harness is read-only."""
     if journals.reader.dialect is not NATIVE:
         raise StoreError(
             "a looprig store holds Go's JSON, which no other store can keep unchanged; read it "
             "where it is, or save its records with `harness-replay replay --view records --json`"
         )
-    return journals.reader
+    return cast(Backend, journals.reader)
 
 
 def not_found(session_id: str) -> SessionNotFoundError:

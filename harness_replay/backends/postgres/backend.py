@@ -23,6 +23,7 @@ from harness_replay.backends.postgres.schema import (
     checksums,
     id_key,
     prepare_schema,
+    split_schema,
 )
 from harness_replay.backends.postgres.snapshot import PostgresSnapshot
 from harness_replay.backends.postgres.staging import PostgresStaging
@@ -41,6 +42,10 @@ FROM $schema.sessions s LEFT JOIN $schema.checkpoints c USING (journal) WHERE s.
 
 _IDS = """
 SELECT id FROM $schema.sessions WHERE id > $1 AND state = 'live' ORDER BY id LIMIT $2
+"""
+
+_DELETED_IDS = """
+SELECT id FROM $schema.sessions WHERE id > $1 AND state <> 'live' ORDER BY id LIMIT $2
 """
 
 # An index on written_at would cost every append. So a released session is found by listed_at,
@@ -146,6 +151,10 @@ class PostgresBackend:
     ) -> "PostgresBackend":
         if not isinstance(target, (str, asyncpg.Pool)):
             raise TypeError(f"expected a URL or an asyncpg.Pool, not {type(target).__name__}")
+        if isinstance(target, str):
+            target, schema = split_schema(target, schema)
+        if listen_url is not None:
+            listen_url, _ = split_schema(listen_url, schema)
         database = Database(target, checked_schema_name(schema), limits.outage_seconds)
         if listen_url is not None:
             database.hide_passwords_of(listen_url)
@@ -183,6 +192,9 @@ class PostgresBackend:
         statement = _RECENT_IDS if recent else _IDS
         rows = await self._database.fetch(statement, after or "", min(limit, MAX_SEQ))
         return [row[0] for row in rows]
+
+    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
+        return [row[0] for row in await self._database.fetch(_DELETED_IDS, after or "", limit)]
 
     async def unsettled_ids(self) -> list[str]:
         return [row[0] for row in await self._database.fetch(_UNSETTLED_IDS)]
@@ -261,6 +273,9 @@ class PostgresBackend:
                 break
         await collect_garbage(self._database)
         return bool(rows)
+
+    async def sweep(self) -> None:
+        await collect_garbage(self._database)
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         snapshot = await self.snapshot(session_id)

@@ -123,7 +123,9 @@ class Database:
                 break
             except DatabaseError as error:
                 absent = issubclass(error.kind, OSError) and error.kind is not ConnectionResetError
-                if absent or not error.transient or not await retries.pause():
+                # As which PgBouncer reports a wrong password or database.
+                refused = error.kind is asyncpg.ProtocolViolationError
+                if absent or refused or not error.transient or not await retries.pause():
                     raise StoreError(
                         f"cannot connect to {error}; check the URL, and that the server is running"
                     ) from None

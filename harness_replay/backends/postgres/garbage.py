@@ -33,10 +33,14 @@ WITH doomed AS (
 SELECT low FROM doomed WHERE low IS NOT NULL
 """
 
+# Gives what it found, not what it freed: another collector may have freed just those rows.
 _FREE_BLOBS = f"""
-DELETE FROM $schema.blobs WHERE journal = $1 AND (sha256, part) IN (
-    SELECT sha256, part FROM $schema.blobs WHERE journal = $1 LIMIT {BLOB_PARTS_PER_STATEMENT})
-RETURNING part
+WITH doomed AS (
+    SELECT sha256, part FROM $schema.blobs WHERE journal = $1 LIMIT {BLOB_PARTS_PER_STATEMENT}
+), freed AS (
+    DELETE FROM $schema.blobs WHERE journal = $1 AND (sha256, part) IN (SELECT * FROM doomed)
+)
+SELECT part FROM doomed
 """
 
 # A head with an id stays as its tombstone.

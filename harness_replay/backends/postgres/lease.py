@@ -20,7 +20,7 @@ from harness_replay.backends.postgres.database import (
 )
 from harness_replay.backends.postgres.schema import checksums, id_key
 from harness_replay.errors import LeaseLostError, StoreError, WriteError
-from harness_replay.journal.backend import Checkpoint, Entry, KnownIdsError, open_line
+from harness_replay.journal.backend import Checkpoint, Entry, KnownIdsError, whole_line
 from harness_replay.limits import MIB
 
 BLOB_PART_BYTES = 4 * MIB
@@ -242,7 +242,7 @@ class PostgresLease:
                 session_id=self._session_id,
             )
         journal, first = self.fence.journal, self.fence.tip + 1
-        lines = [open_line(seq, entry) + b"}\n" for seq, entry in enumerate(entries, first)]
+        lines = [whole_line(seq, entry) for seq, entry in enumerate(entries, first)]
         keys = [id_key(journal, entry.id) for entry in entries]
         return Batch(keys, checksums(self._session_id, first, lines), lines, sum(map(len, lines)))
 

@@ -6,11 +6,13 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 from harness_replay.backends.postgres.database import DURABLY, Database, DatabaseError, Retries
 from harness_replay.errors import StoreError
 
 VERSION = 1
+DEFAULT_SCHEMA = "harness_replay"
 
 _TABLES = """
 CREATE TABLE $schema.harness_replay_version (version integer PRIMARY KEY);
@@ -96,6 +98,19 @@ def checked_schema_name(name: str) -> str:
             "schema must be 1 to 63 ASCII letters, digits, '_' or '-', and not begin with 'pg_'"
         )
     return name
+
+
+def split_schema(url: str, given: str) -> tuple[str, str]:
+    """Take `schema=` out of a URL's query, so that one string can name any store."""
+    address, _, query = url.partition("?")
+    parameters = query.split("&")
+    named = {unquote(p.removeprefix("schema=")) for p in parameters if p.startswith("schema=")}
+    if not named:
+        return url, given
+    if len(named | ({given} - {DEFAULT_SCHEMA})) > 1:
+        raise ValueError("two schemas are named; give it either in the URL or as schema=")
+    rest = "&".join(p for p in parameters if not p.startswith("schema="))
+    return f"{address}?{rest}" if rest else address, named.pop()
 
 
 async def prepare_schema(database: Database, *, read_only: bool) -> None:

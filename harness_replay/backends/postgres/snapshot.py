@@ -59,6 +59,8 @@ class PostgresSnapshot:
         self._session_id = session_id
         self._journal = 0
         self._page_rows = MAX_PAGE_ROWS
+        # The last seq that either the head or a row lays claim to.
+        self._last_claimed = 0
         # The page after the last one, by its first seq: the server works while the caller decodes.
         self._ahead: dict[int, asyncio.Task[Rows]] = {}
         self.tip = 0
@@ -72,6 +74,7 @@ class PostgresSnapshot:
             if state != "live":
                 raise SessionDeletedError.naming(session_id)
             snapshot.tip = max(0, min(tip, last_row))
+            snapshot._last_claimed = max(tip, last_row)
             snapshot._expect(tip, size_bytes)
             if tip != last_row:
                 problem = "is missing" if tip > last_row else "lies past the session's head"
@@ -103,16 +106,20 @@ class PostgresSnapshot:
     async def scavenge(self) -> AsyncIterator[bytes]:
         """Trusts neither the head nor any row's neighbours."""
         database, session_id, seq = self._database, self._session_id, 1
+        last_intact = 0
         while found := await _fetch(database, session_id, seq, _NEXT_SEQ, self._journal, seq):
             seq = found[0][0]
             rows = await self._rows(seq, MAX_SEQ)
             for seq, crc, line in rows:
                 if checksums(session_id, seq, [line]) == [crc]:
+                    last_intact = seq
                     yield line
             self._expect(len(rows), sum(len(row[2]) for row in rows))
             if (seq := seq + 1) > MAX_SEQ:
                 break
         await self._check_not_deleted()
+        if last_intact < self._last_claimed:
+            yield b""
 
     async def _rows(self, first: int, last: int, ahead: asyncio.Task[Rows] | None = None) -> Rows:
         if ahead is not None:

@@ -1,0 +1,242 @@
+"""`copy`, `export`, `import`, `rm`, `prune` and `salvage`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import click
+
+from harness_replay import operations
+from harness_replay.cli.common import (
+    error_fields,
+    json_option,
+    open_store,
+    print_json,
+    progress_bar,
+    run_async,
+    say,
+)
+from harness_replay.cli.lines import moment
+from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError
+from harness_replay.operations.progress import Progress
+from harness_replay.operations.source import native_backend
+
+_BAR_STEPS = 1000
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+@contextmanager
+def _progress(description: str) -> Iterator[Progress]:
+    with progress_bar(description, _BAR_STEPS) as advance:
+        shown = 0
+
+        def show(share: float) -> None:
+            nonlocal shown
+            steps = int(share * _BAR_STEPS) - shown
+            shown += steps
+            advance(steps)
+
+        yield show
+
+
+def _age(ctx: click.Context, param: click.Parameter, text: str) -> timedelta:
+    found = re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?) ?([smhdw])", text)
+    if found is None:
+        raise click.BadParameter("write a number and one of s, m (minutes), h, d or w, as in 30d.")
+    return timedelta(seconds=float(found[1]) * _SECONDS_IN[found[2]])
+
+
+def _report_failures(failed: dict[str, HarnessError], verb: str, *, as_json: bool) -> None:
+    for session_id, error in failed.items():
+        fields = error_fields(error)
+        if as_json:
+            print_json({"session_id": session_id, "outcome": "failed", **fields})
+        elif len(failed) > 1:
+            say(f"failed     {session_id}  {fields['message']}", err=True)
+    if failed:
+        first = next(iter(failed.values()))
+        if as_json or len(failed) == 1:
+            raise first
+        raise click.ClickException(f"{len(failed):,} sessions could not be {verb}")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@click.argument("sessions", nargs=-1, metavar="[SESSION]...")
+@json_option
+@run_async
+async def copy(source: str, target: str, sessions: tuple[str, ...], as_json: bool) -> None:
+    """Copy sessions to another store, keeping their seqs. By default, all of them.
+
+    Every record is read back and compared. Run it again after a kill, or to add what the source
+    has gained since.
+    """
+
+    def show(result: operations.CopyResult) -> None:
+        if as_json:
+            print_json(result)
+        else:
+            say(f"{result.outcome:<9}  {result.session_id}  {result.records:,} record(s) written")
+
+    async with open_store(source) as origin:
+        native_backend(origin._journals)  # Refuse before the target is made.
+        async with open_store(target, create=True) as destination:
+            with _progress("Copying") as progress:
+                report = await operations.copy_store(
+                    origin, destination, only=sessions or None, on_session=show, progress=progress
+                )
+    if not as_json:
+        say(f"{report.sessions:,} session(s) verified, {report.records:,} record(s) written")
+    _report_failures(report.failed, "copied", as_json=as_json)
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@click.argument("file", default="-")
+@json_option
+@run_async
+async def export(store: str, session: str, file: str, as_json: bool) -> None:
+    """Write a session to one JSON Lines file. By default, to standard output.
+
+    The file holds every record and blob, PRIVATE PAYLOADS INCLUDED. Only its owner can read it.
+    """
+    if file == "-" and sys.stdout.isatty():
+        raise click.UsageError("Name a FILE, or redirect standard output.")
+    async with open_store(store, session) as harness:
+        with _progress("Exporting") as progress:
+            path = sys.stdout.buffer if file == "-" else file
+            records = await operations.export_session(harness, session, path, progress=progress)
+    if as_json:
+        print_json({"session_id": session, "records": records}, err=file == "-")
+    else:
+        say(f"exported {records:,} record(s); the file holds private payloads", err=file == "-")
+
+
+@click.command("import")
+@click.argument("store")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
+@click.option("--as", "new_id", metavar="SESSION", help="Another id than the one in the file.")
+@json_option
+@run_async
+async def import_(store: str, file: str, new_id: str | None, as_json: bool) -> None:
+    """Make a new session of an export, whole or not at all. '-' reads standard input."""
+    async with open_store(store, create=True) as harness:
+        with _progress("Importing") as progress:
+            path = sys.stdin.buffer if file == "-" else file
+            session_id = await operations.import_session(
+                harness, path, session_id=new_id, progress=progress
+            )
+        records = await harness.store.tip(session_id)
+    if as_json:
+        print_json({"session_id": session_id, "records": records})
+    else:
+        say(f"imported {records:,} record(s) as session {session_id}")
+
+
+@click.command()
+@click.argument("store")
+@click.argument("sessions", nargs=-1, required=True, metavar="SESSION...")
+@json_option
+@run_async
+async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
+    """Delete sessions and their blobs, for good. Their ids are never used again."""
+    failed: dict[str, HarnessError] = {}
+    async with open_store(store, write=True) as harness:
+        with progress_bar("Deleting", len(sessions)) as advance:
+            for session_id in sessions:
+                try:
+                    deleted = await operations.delete_session(harness, session_id)
+                except (LeaseHeldError, SessionNotFoundError) as error:
+                    failed[session_id] = error
+                else:
+                    outcome = "deleted" if deleted else "deleted already"
+                    if as_json:
+                        print_json({"session_id": session_id, "outcome": outcome})
+                    else:
+                        say(f"{outcome}  {session_id}")
+                advance(1)
+    _report_failures(failed, "deleted", as_json=as_json)
+
+
+@click.command()
+@click.argument("store")
+@click.option(
+    "--older-than",
+    required=True,
+    metavar="AGE",
+    callback=_age,
+    help="The age of a session's last event, such as 90m, 12h, 30d or 8w.",
+)
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@click.option("--unfinished", is_flag=True, help="Also sessions with an open turn or gate.")
+@json_option
+@run_async
+async def prune(
+    store: str, older_than: timedelta, dry_run: bool, unfinished: bool, as_json: bool
+) -> None:
+    """Delete old sessions and their blobs, for good. One that is in use is kept."""
+    deleted = "would delete" if dry_run else "deleted"
+
+    def show(result: operations.PruneResult) -> None:
+        if as_json:
+            print_json(result)
+        else:
+            verdict = deleted if result.outcome == "deleted" else f"kept ({result.outcome})"
+            say(f"{verdict:<17}  {result.session_id}  {moment(result.last_activity)}")
+
+    async with open_store(store, write=not dry_run) as harness:
+        with _progress("Pruning") as progress:
+            report = await operations.prune_sessions(
+                harness,
+                older_than=older_than,
+                dry_run=dry_run,
+                unfinished=unfinished,
+                on_session=show,
+                progress=progress,
+            )
+    if not as_json:
+        say(f"{deleted} {report.deleted:,} session(s); {report.kept:,} old or damaged kept")
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@click.argument("new_session", required=False)
+@click.option("--to", metavar="STORE", help="Write to this store, and only read the first.")
+@json_option
+@run_async
+async def salvage(
+    store: str, session: str, new_session: str | None, to: str | None, as_json: bool
+) -> None:
+    """Write what is intact of a damaged session to a new one, and say what is missing.
+
+    The original is never touched. NEW_SESSION is SESSION-salvaged by default.
+    """
+    new_id = f"{session}-salvaged" if new_session is None else new_session
+    async with open_store(store, session) as origin:
+        native_backend(origin._journals)
+        async with open_store(to or store, create=True) as destination:
+            with _progress("Salvaging") as progress:
+                report = await operations.salvage_session(
+                    origin, session, new_id, target=destination, progress=progress
+                )
+    if as_json:
+        print_json(report)
+        return
+    say(f"wrote {report.records:,} intact record(s) to session {report.session_id}")
+    for hole in report.missing:
+        end = {None: " to the end", hole.first: ""}.get(hole.last, f" to {hole.last}")
+        batch = "; the batch before it is incomplete" if hole.splits_batch else ""
+        say(f"missing      seq {hole.first}{end}: {hole.reason}{batch}")
+    if not report.missing:
+        say("nothing is missing")
+    for turn_id in report.doubtful_turns:
+        say(f"doubtful     turn {turn_id}: check what its tools did before you retry it")
+    for turn_id in report.closed_turns:
+        say(f"interrupted  turn {turn_id}")
+    for gate_id in report.closed_gates:
+        say(f"abandoned    gate {gate_id}")

@@ -1,0 +1,133 @@
+"""Deleting sessions, by id or by age."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Literal
+
+import msgspec
+
+from harness_replay import _tasks
+from harness_replay._ids import Id, session_id_text
+from harness_replay.errors import LeaseHeldError
+from harness_replay.events.base import now
+from harness_replay.harness import Harness
+from harness_replay.journal.backend import Backend, Head
+from harness_replay.journal.store import Journals
+from harness_replay.operations import catalog
+from harness_replay.operations.progress import Meter, Progress
+from harness_replay.operations.source import not_found
+from harness_replay.session import listing
+from harness_replay.session.listing import SessionInfo
+
+Verdict = Literal["deleted", "in use", "unfinished", "damaged"]
+
+
+class PruneResult(msgspec.Struct, frozen=True, kw_only=True):
+    """An old session, and "deleted" or the reason why it is kept."""
+
+    session_id: str
+    outcome: Verdict
+    last_activity: datetime | None
+    size_bytes: int
+
+
+class PruneReport(msgspec.Struct, kw_only=True):
+    """Counts of the old sessions. `size_bytes` is that of the deleted journals, without blobs."""
+
+    deleted: int = 0
+    kept: int = 0
+    size_bytes: int = 0
+
+
+async def delete_session(harness: Harness, session_id: Id) -> bool:
+    """Free a session's records and blobs, and retire its id. False if it was deleted already.
+
+    If this is cancelled, deleting goes on.
+    """
+    session_id, backend = session_id_text(session_id), harness._journals.backend
+    head = (await backend.heads([session_id])).get(session_id)
+    if head is None:
+        raise not_found(session_id)
+    # Also where it is marked as deleted: a killed attempt may have left its records.
+    return await _delete(backend, session_id, None) and not head.deleted
+
+
+async def prune_sessions(
+    harness: Harness,
+    *,
+    older_than: timedelta,
+    dry_run: bool = False,
+    unfinished: bool = False,
+    on_session: Callable[[PruneResult], object] | None = None,
+    progress: Progress | None = None,
+) -> PruneReport:
+    """Delete the sessions whose last event is older than `older_than`.
+
+    One with an open turn or gate goes only with `unfinished`; one that is in use or damaged,
+    never. If this is cancelled, each session is either whole or deleted.
+    """
+    if not isinstance(older_than, timedelta):
+        raise TypeError(f"older_than must be a timedelta, not {type(older_than).__name__}")
+    if older_than < timedelta(0):
+        raise ValueError("older_than cannot be negative")
+    journals, report, started = harness._journals, PruneReport(), now()
+    if dry_run:
+        # Without a backend, a listing saves no checkpoints.
+        journals = Journals(
+            journals.reader, None, journals.registry, journals.limits, keep_unknown=True
+        )
+    else:
+        await _tasks.result_of(_tasks.start(journals.backend.sweep()))
+    pages = catalog.session_pages(journals.reader)
+    meter = Meter(progress, sum([len(ids) async for ids in pages]) if progress else 0)
+    # Each head is read before its age, so a record that comes after either stops the delete.
+    async for heads in catalog.head_pages(journals.reader):
+        infos = await listing.describe(journals, list(heads))
+        for info in infos:
+            meter.advance()
+            if info.state != "damaged" and not _is_older(info, started, older_than):
+                continue
+            verdict = _verdict(info, heads[info.id], unfinished)
+            if verdict == "deleted" and not dry_run:
+                verdict = await _delete_if_unchanged(journals.backend, info.id, heads[info.id])
+            if verdict == "deleted":
+                report.deleted += 1
+                report.size_bytes += info.size_bytes
+            else:
+                report.kept += 1
+            if on_session is not None:
+                on_session(
+                    PruneResult(
+                        session_id=info.id,
+                        outcome=verdict,
+                        last_activity=info.last_activity,
+                        size_bytes=info.size_bytes,
+                    )
+                )
+    meter.finish()
+    return report
+
+
+def _is_older(info: SessionInfo, at: datetime, age: timedelta) -> bool:
+    return info.last_activity is not None and at - info.last_activity > age
+
+
+def _verdict(info: SessionInfo, head: Head, unfinished: bool) -> Verdict:
+    if info.state == "damaged":
+        return "damaged"
+    if head.held:
+        return "in use"
+    return "deleted" if unfinished or info.state == "idle" else "unfinished"
+
+
+async def _delete_if_unchanged(backend: Backend, session_id: str, head: Head) -> Verdict:
+    try:
+        if await _delete(backend, session_id, head.version):
+            return "deleted"
+    except LeaseHeldError:
+        return "in use"
+    return "deleted" if (await backend.heads([session_id]))[session_id].deleted else "in use"
+
+
+async def _delete(backend: Backend, session_id: str, version: object) -> bool:
+    return await _tasks.result_of(_tasks.start(backend.delete(session_id, if_version=version)))
