@@ -96,6 +96,11 @@ class TranscriptTurn:
                 if call.key == event.key:
                     call.status = event.outcome
                     break
+        elif isinstance(event, ev.GateOpened):
+            call = self._latest_calls.get(event.gate.tool_call_id or "")
+            # A tool may run only to say that it needs approval. The call itself is still to come.
+            if call is not None and call.status == "done" and call.result is None:
+                call.status = "requested"
         for message in _messages_in(event):
             for block in message.blocks:
                 self._add_block(block)

@@ -97,6 +97,7 @@ def test_a_retraction_takes_messages_and_their_calls_out():
         (tool("unknown"), "unknown"),
         (tool("failed"), "failed"),
         ([opened()], "waiting"),
+        ([*tool("done"), opened()], "waiting"),
         ([opened(), hr.GateResolved(gate_id="g", action="deny", **T)], "not approved"),
         ([opened(), hr.GateResolved(gate_id="g", action="approve", **T), *tool()], "unknown"),
     ],

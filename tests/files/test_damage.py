@@ -1,6 +1,7 @@
 import pytest
 
 import harness_replay as hr
+from harness_replay.backends.files import disk
 from tests.support.events import Note, read_to_error
 
 
@@ -30,16 +31,18 @@ async def test_every_truncation_of_a_new_journal(sample):
         assert await sample.read() == (["a"], None)
 
 
-async def test_every_flipped_bit_is_an_error_after_the_intact_records(sample):
+async def test_every_flipped_bit_is_an_error_after_the_intact_records(sample, monkeypatch):
     whole = await sample.write(["a"], ["b"])
     sample.drop_caches()
+    monkeypatch.setattr(disk, "sync", lambda fd: None)  # Thousands of readers would wait for it.
     async with sample.connect(read_only=True) as harness:
         for offset in range(len(whole)):
             intact = max(0, whole.count(b"\n", 0, offset) - 2)  # After the header and the fence.
             for bit in range(8):
                 spoiled = bytearray(whole)
                 spoiled[offset] ^= 1 << bit
-                sample.journal.write_bytes(spoiled)
+                with sample.journal.open("r+b") as file:
+                    file.write(spoiled)
                 seen, error = await read_to_error(harness.history("chat"))
                 assert isinstance(error, hr.ReplayError), (offset, bit)
                 assert len(seen) == intact, (offset, bit)
@@ -84,11 +87,18 @@ async def test_zeroed_sectors_are_unfinished_in_the_last_write_only(sample):
         sample.journal.write_bytes(whole[:start] + bytes(512) + whole[start + 512 :])
         return await sample.read()
 
-    # The cache of a clean close proves that the last write was synced.
-    assert isinstance((await read_with_zeros_after(len(whole) - 1500))[1], hr.ReplayReadError)
-    sample.drop_caches()
     assert await read_with_zeros_after(sample.sizes[0]) == (["a" * 2000], None)
     assert isinstance((await read_with_zeros_after(1000))[1], hr.ReplayReadError)
+    # With its last lines gone, only the cache still says how far the journal was synced.
+    sample.journal.write_bytes(whole[:1024].ljust(len(whole), b"\0"))
+    assert isinstance((await sample.read())[1], hr.ReplayReadError)
+
+
+async def test_a_journal_that_was_cut_from_outside_is_reported(sample, caplog):
+    whole = await sample.write(["a"], ["b"])
+    sample.journal.write_bytes(whole[: sample.sizes[0]])
+    await sample.write()
+    assert "reached seq 3 and now ends at 2" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ async def store(harness, session):
         Note(text="b", loop_id="b"),
         Note(text="hidden", loop_id="a", visibility="internal"),
     )
-    await session.open_gate("k", "Go?", private={"card": "4242"})
+    await session.open_gate("k", "Go?", private={"card": "my card"})
     return harness.store
 
 
@@ -34,8 +34,8 @@ async def test_the_three_views(store):
         hr.GatePreparedRecord,
         hr.EventRecord,
     ]
-    assert stored[5].record.private == {"card": "4242"}
-    assert "4242" not in repr(
+    assert stored[5].record.private == {"card": "my card"}
+    assert "my card" not in repr(
         await collect(await store.open_internal_event_replayer("chat").open())
     )
 

@@ -90,6 +90,11 @@ def known_synced(files: SessionFiles, journal_id: str, size: int) -> int:
     return saved.synced
 
 
+def last_known_seq(files: SessionFiles, journal_id: str) -> int:
+    saved = _load_state(files)
+    return saved.stamp.seq if saved is not None and saved.journal_id == journal_id else 0
+
+
 def save_state(files: SessionFiles, saved: SavedState) -> None:
     store(files.idle_state if saved.idle else files.open_state, saved)
     with contextlib.suppress(OSError):

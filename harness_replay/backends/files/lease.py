@@ -50,6 +50,9 @@ class Appender:
             tail = read_tail(fd, files)
         file = JournalFile(fd, tail.end)
         saved = cache.saved_state(files, file)
+        if saved is None and (known := cache.last_known_seq(files, tail.journal_id)) > tail.seq:
+            message = "session %r reached seq %d and now ends at %d: it was cut, or restored"
+            log.warning(message, files.session_id, known, tail.seq)
         if unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
             # After a failed sync, Linux can serve pages that it will never write unless told to.
             for offset in range(tail.synced if tail.seq else 0, tail.end, SCAN_BYTES):
