@@ -31,6 +31,8 @@ class Watches:
         feed = self._feeds[stream]
         await feed.wait_until_loaded()
         # The reader may have its position from another process, which saw further than we have.
+        if stream._repair.position > feed.hub.tip:
+            await self._board.finish_write(stream._session_id)
         if stream._from_tip or stream._repair.position > feed.hub.tip:
             await feed.refresh()
         return feed.hub.subscribe()

@@ -68,6 +68,7 @@ class Writer:
         self._group_bytes = min(limits.subscriber_bytes // 2, 4 * MIB)
         self._queue: deque[_Batch] = deque()
         self._flushing: asyncio.Task[None] | None = None
+        self._group_ended = _tasks.Doorbell()
         self._unsaved_bytes = 0
         self._retired: HarnessError | None = None
         self.failure: HarnessError | None = None
@@ -83,6 +84,11 @@ class Writer:
         if self._flushing is None:
             self._flushing = _tasks.background(self._flush())
         return result
+
+    async def finish_write(self) -> None:
+        """Wait for the append that is under way, if there is one."""
+        if self._flushing is not None:
+            await self._group_ended.wait()
 
     async def close(self, refusal: HarnessError) -> None:
         """Refuse further batches, and finish those that are queued."""
@@ -104,6 +110,7 @@ class Writer:
             while self._queue:
                 group = self._take_group()
                 await self._commit(group)
+                self._group_ended.ring()
                 if self._unsaved_bytes > _CHECKPOINT_BYTES:
                     self._unsaved_bytes = 0
                     await self._lease.save(self._state.checkpoint())
@@ -116,6 +123,7 @@ class Writer:
             self.fail(failure)
         finally:
             self._flushing = None
+            self._group_ended.ring()
 
     def _take_group(self) -> list[_Batch]:
         group: list[_Batch] = []

@@ -23,6 +23,8 @@ class LocalWriter(Protocol):
 
     def check_inbox(self) -> None: ...
 
+    async def finish_write(self) -> None: ...
+
 
 def _needs_a_writer(state: SessionState) -> bool:
     return state.mid_turn or bool(state.overdue_gates(now()))
@@ -77,6 +79,11 @@ class Switchboard:
             feed.accept_ephemeral(event, after, size)
         if self._relay.has_audience(session_id):
             self._send_live(session_id, event, after)
+
+    async def finish_write(self, session_id: str) -> None:
+        """Another process can see an append of ours a moment before we do."""
+        if writer := self._writers.get(session_id):
+            await writer.finish_write()
 
     def announce_request(self, session_id: str) -> None:
         self._relay.send(session_id, signals.CHECK_INBOX)

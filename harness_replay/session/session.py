@@ -61,6 +61,9 @@ class _Inbox:
     def hub(self) -> Hub:
         return self._session._control.hub
 
+    async def finish_write(self) -> None:
+        await self._session._control.writer.finish_write()
+
     def check_inbox(self) -> None:
         self._wanted = True
         if self.task is None or self.task.done():

@@ -83,10 +83,14 @@ class FileBackend:
             raise StoreError(f"the store cannot be used: {disk.explain(error)}") from error
 
     async def snapshot(self, session_id: str) -> FileSnapshot:
-        if lease := self._leases.get(session_id):
-            return FileSnapshot(self._threads, lease.appender.files, lease.appender.tail)
-        files = self._files(session_id)
-        return FileSnapshot(self._threads, files, await self._run(durable_tail, files))
+        if session_id not in self._leases:
+            files = self._files(session_id)
+            tail = await self._run(durable_tail, files)
+            # A lease taken meanwhile has the last word, or a later snapshot could end earlier.
+            if session_id not in self._leases:
+                return FileSnapshot(self._threads, files, tail)
+        appender = self._leases[session_id].appender
+        return FileSnapshot(self._threads, appender.files, appender.tail)
 
     async def get_blob(self, session_id: str, pointer: BlobPointer) -> bytes:
         files = self._files(session_id)

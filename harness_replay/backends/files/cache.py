@@ -107,3 +107,5 @@ def unsettle(files: SessionFiles) -> None:
         os.replace(files.idle_state, files.open_state)
     with contextlib.suppress(FileNotFoundError):
         disk.sync_directory(files.layout.cache)
+    # Or a cache directory that was just deleted could come back, old marks and all.
+    disk.sync_directory(files.layout.root)

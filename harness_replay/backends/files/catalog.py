@@ -84,14 +84,19 @@ def heads(layout: Layout, session_ids: Collection[str], checkpoints: bool) -> di
 def remember(files: SessionFiles, checkpoint: Checkpoint) -> None:
     with (
         contextlib.suppress(OSError, ReplayError),
-        disk.opened(files.journal) as fd,
+        disk.opened(files.journal, os.O_RDWR) as fd,
         disk.probe(fd) as held,
     ):
         if held or files.is_deleted:
             return
         tail = read_tail(fd, files)
         if tail.seq and tail.seq == checkpoint.seq and not tail.damaged:
-            closing = JournalFile(fd, tail.end).closing_before(tail.end)
+            file, status = JournalFile(fd, tail.end), os.fstat(fd)
+            try:
+                file.write_again(tail.synced)
+            finally:
+                os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+            closing = file.closing_before(tail.end)
             stamp = cache.Stamp(tail.seq, tail.end, closing)
             saved = cache.SavedState(
                 stamp, tail.journal_id, tail.synced, checkpoint.state, checkpoint.idle

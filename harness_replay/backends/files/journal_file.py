@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from harness_replay.backends.files import lines
+from harness_replay.backends.files import disk, lines
 from harness_replay.backends.files.lines import CLOSING_BYTES, TRAILER_BYTES
 from harness_replay.errors import ReplayDecodeError, ReplayReadError
 from harness_replay.limits import KIB, MAX_INLINE_BYTES
@@ -46,6 +46,12 @@ class JournalFile:
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self.fd, max(0, min(length, self.size - offset)), offset)
 
+    def write_again(self, start: int) -> None:
+        """After a failed sync, Linux can serve pages that it will never write unless told to."""
+        for offset in range(start, self.size, SCAN_BYTES):
+            disk.write_at(self.fd, self.read(offset, SCAN_BYTES), offset)
+        disk.sync(self.fd)
+
     def closing_before(self, offset: int) -> bytes:
         return self.read(offset - CLOSING_BYTES, CLOSING_BYTES) if offset >= CLOSING_BYTES else b""
 
@@ -55,6 +61,8 @@ class JournalFile:
     def header(self, session_id: str) -> tuple[lines.Header, int] | None:
         """The header and its length. None if even that was never finished."""
         data = self.read(0, _MAX_HEADER_BYTES)
+        if b"\0" in data and self.size <= len(lines.header_line(session_id)):
+            return None  # A power loss tore it, and the file is too short to have held a record.
         length = data.find(b"\n") + 1
         if not length:
             begun = data.rstrip(b"\0")

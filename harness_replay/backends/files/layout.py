@@ -41,17 +41,22 @@ class Layout:
 
     def prepare(self, *, read_only: bool) -> None:
         """Check that the root is a store, making it one if that is allowed."""
-        if os.path.isdir(self.sessions):
+        exists = os.path.isdir(self.sessions)
+        if exists and read_only:
             return
-        if os.path.isdir(f"{self.root}/streams"):
+        if not exists and os.path.isdir(f"{self.root}/streams"):
             raise StoreError(f"{self.root!r} is a looprig store; put 'looprig:' before its path")
         if read_only:
             if os.path.isdir(self.root) and not os.listdir(self.root):
                 return
             raise StoreError(f"there is no store at {self.root!r}; check the path")
-        if not os.path.isdir(self.root):
-            os.makedirs(os.path.dirname(self.root), exist_ok=True)
+        # Also when they exist: whoever made them may not have lived to sync them.
+        os.makedirs(os.path.dirname(self.root), exist_ok=True)
+        try:
             disk.make_directory(self.root)
+        except PermissionError:  # The parent may be closed to us.
+            if not os.path.isdir(self.root):
+                raise
         disk.make_directory(self.sessions)
 
 

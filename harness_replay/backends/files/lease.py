@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from harness_replay._tasks import log
 from harness_replay.backends.files import cache, disk, lines
 from harness_replay.backends.files.id_index import IdIndex, slot_of
-from harness_replay.backends.files.journal_file import SCAN_BYTES, JournalFile, damage
+from harness_replay.backends.files.journal_file import JournalFile, damage
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.snapshot import unreadable
 from harness_replay.backends.files.tail import Tail, read_tail
@@ -54,10 +54,7 @@ class Appender:
             message = "session %r reached seq %d and now ends at %d: it was cut, or restored"
             log.warning(message, files.session_id, known, tail.seq)
         if unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
-            # After a failed sync, Linux can serve pages that it will never write unless told to.
-            for offset in range(tail.synced if tail.seq else 0, tail.end, SCAN_BYTES):
-                disk.write_at(fd, file.read(offset, SCAN_BYTES), offset)
-            disk.sync(fd)
+            file.write_again(tail.synced if tail.seq else 0)
         if not tail.seq:
             disk.sync_directory(files.layout.sessions)
         self.tail = tail
