@@ -36,7 +36,7 @@ class Mender:
         """Gives stand-ins for what had to precede the record. Each counts only if its id is new."""
         stand_ins: list[Event | Record] = []
         if self._damaged and isinstance(record, EventRecord):
-            self._adopt_headless_turn(record.event)
+            self._doubt_turn_of(record.event)
             stand_ins = self._stand_ins_for(record.event)
         self._state.apply(record, self._state.seq + 1)
         self._just_after_hole = False
@@ -56,8 +56,8 @@ class Mender:
         add([endings._closed(gate, "abandoned") for gate in gates])
         return events
 
-    def _adopt_headless_turn(self, event: Event) -> None:
-        """In the fold only: a transcript shows such a turn without its start."""
+    def _doubt_turn_of(self, event: Event) -> None:
+        """A turn whose start is lost gets one in the fold only: a transcript needs none."""
         turn_id = event.turn_id
         if not turn_id or turn_id in self._state.turns:
             return
@@ -65,7 +65,9 @@ class Mender:
             start = ev.TurnStarted(loop_id=event.loop_id, turn_id=turn_id)
             self._state.apply(EventRecord(start), self._state.seq)
             self.doubtful_turns[turn_id] = None
-        elif isinstance(event, ev.TurnResumed):
+        elif isinstance(event, ev.TurnResumed) or (
+            isinstance(event, ev.TurnStarted) and event.keys_of  # It shares lost work's keys.
+        ):
             self.doubtful_turns[turn_id] = None
 
     def _stand_ins_for(self, event: Event) -> list[Event | Record]:
