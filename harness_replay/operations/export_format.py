@@ -182,8 +182,13 @@ class Parser:
 def _session_in(line: bytes) -> str:
     header = msgspec.json.decode(line, type=_Header) if line.startswith(b"{") else _Header()
     if header.format != FORMAT:
-        raise ValueError("this is not the header of an export; make one with harness-replay export")
-    if type(header.version) is not int or header.version != VERSION:
+        raise ValueError(
+            "this is not the header of an export; remove whatever precedes the header, "
+            "or make the file with harness-replay export"
+        )
+    if type(header.version) is not int:
+        raise ValueError('its "version" is no plain integer; a tool may have rewritten the numbers')
+    if header.version != VERSION:
         raise ValueError(
             f"the export has version {header.version!r}, and this release reads version "
             f"{VERSION}; upgrade harness-replay"

@@ -1,12 +1,12 @@
 """Writing what is intact of a damaged session to a new one."""
 
+import errno
 from collections.abc import Iterable
 
 import msgspec
 
 from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import (
-    BlobUnavailableError,
     ReplayError,
     ReplayReadError,
     StoreError,
@@ -34,6 +34,7 @@ from harness_replay.operations.source import (
 HOLE_TOPIC = "salvage.hole"
 
 _UNREADABLE = "missing, or fails its checksum"
+_LOST_FOR_GOOD = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR)
 
 
 class Hole(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,15 +108,21 @@ async def _end_of(reader: Backend, session_id: str) -> tuple[int, bool]:
     """The last seq that counts, and whether that is known."""
     try:
         snapshot = await reader.snapshot(session_id)
-    except ReplayReadError:  # A damaged header. If it is an outage, reading on says so.
-        return MAX_SEQ, False
+    except ReplayReadError as error:
+        if _may_pass(error):
+            raise
+        return MAX_SEQ, False  # A damaged header.
     return (snapshot.tip, True) if snapshot.fault is None else (MAX_SEQ, False)
 
 
 def _may_pass(error: ReplayError) -> bool:
     """An outage or a lack of permission is no damage, and must not be reported as a loss."""
-    passing = (StoreError, PermissionError)
-    return isinstance(error, BlobUnavailableError) and isinstance(error.__cause__, passing)
+    cause = error.__cause__
+    return (
+        cause.errno not in _LOST_FOR_GOOD
+        if isinstance(cause, OSError)
+        else isinstance(cause, StoreError)
+    )
 
 
 class _Salvage:

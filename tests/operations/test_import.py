@@ -99,6 +99,7 @@ FAULTS = {
     "not JSON": (b"hello", 1, "not the header"),
     "a journal": (edited(1, b"-export", b""), 1, "not the header"),
     "later version": (edited(1, b'"version":1', b'"version":2'), 1, "upgrade"),
+    "version as text": (edited(1, b'"version":1', b'"version":"1"'), 1, "no plain integer"),
     "bad session id": (edited(1, b'"chat"', b'".."'), 1, "session id"),
     "edited session id": (edited(1, b'"chat"', b'"other"'), 4, "new id"),
     "UTF-16": (SAMPLE.decode().encode("utf-16"), 1, "UTF-8"),

@@ -133,6 +133,7 @@ async def test_a_read_gives_up_with_a_typed_error(connect, proxy):
     with pytest.raises(ReplayReadError, match="outage_seconds") as caught:
         await soon(snapshot.read(2, 3))
     assert (caught.value.session_id, caught.value.seq) == ("s", 2)
+    assert isinstance(caught.value.__cause__, StoreError)
     with pytest.raises(StoreError, match="outage_seconds"):
         await soon(backend.heads(["s"]))
     await proxy.accept()

@@ -50,7 +50,7 @@ async def _fetch(
     except DatabaseError as error:
         raise ReplayReadError(
             f"session {session_id!r} cannot be read: {error}", session_id=session_id, seq=seq
-        ) from None
+        ) from error  # A StoreError as the cause tells an outage from damage.
 
 
 class PostgresSnapshot:
