@@ -1,0 +1,76 @@
+"""A whole session, held in memory for tests to look at."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, Literal, Self
+
+from harness_replay._ids import Id, checked_seq, session_id_text
+from harness_replay._tasks import Opening
+from harness_replay.events.base import Delivery, Event
+from harness_replay.events.transcript import Transcript
+from harness_replay.events.types import Gate
+from harness_replay.harness import Harness, connect
+from harness_replay.journal.records import EventRecord, StoredRecord
+from harness_replay.operations import import_session
+from harness_replay.operations.source import native_backend, not_found
+from harness_replay.testing.playback import Playback, script_of, start_playback
+
+
+class Recording:
+    """Make one with `load` or `capture`. It needs no closing, and belongs to no event loop."""
+
+    def __init__(self, session_id: str, records: list[StoredRecord], source: Harness) -> None:
+        self.session_id = session_id
+        self.last_seq = len(records)
+        self.deliveries: Sequence[Delivery] = tuple(
+            Delivery(stored.record.event, stored.seq)
+            for stored in records
+            if isinstance(stored.record, EventRecord) and stored.record.event.visibility == "public"
+        )
+        self._records = records
+        self._classes = source._journals.registry.classes
+        self._limits = source._journals.limits
+
+    @classmethod
+    async def load(
+        cls,
+        path: str | os.PathLike[str] | BinaryIO,
+        *,
+        events: Iterable[type[Event]] = (),
+        unknown: Literal["raise", "keep"] = "raise",
+        session_id: Id | None = None,
+    ) -> Self:
+        """Read an export, under its own id or `session_id`. Cancelling this changes nothing."""
+        async with connect("memory:", events=events, unknown=unknown) as harness:
+            imported = await import_session(harness, path, session_id=session_id)
+            return await cls.capture(harness, imported)
+
+    @classmethod
+    async def capture(cls, harness: Harness, session_id: Id) -> Self:
+        """Read a session up to its tip. Cancelling this changes nothing."""
+        session_id = session_id_text(session_id)
+        native_backend(harness._journals)  # Go's records could not be played back.
+        async with harness._journals.stored(session_id) as cursor:
+            records = [stored async for stored in cursor]
+        if not records:
+            raise not_found(session_id)
+        return cls(session_id, records, harness)
+
+    def transcript(self, at_seq: int | None = None) -> Transcript:
+        """A new transcript, as it was when `at_seq` was the last record. By default, at the end."""
+        last = self.last_seq if at_seq is None else self._known_seq(at_seq, "at_seq")
+        return Transcript(delivery for delivery in self.deliveries if (delivery.seq or 0) <= last)
+
+    def open_gates(self, at_seq: int | None = None) -> list[Gate]:
+        """The gates that were open then, whether or not their deadlines have passed since."""
+        return list(self.transcript(at_seq).open_gates.values())
+
+    def play(self, harness: Harness, *, tokens: bool = True) -> Opening[Playback]:
+        """Start a new session with this one's id, to which `Playback.advance` adds its records."""
+        script = script_of(self._records, tokens=tokens)
+        return Opening(lambda: start_playback(harness, self.session_id, script))
+
+    def _known_seq(self, seq: int, name: str) -> int:
+        if checked_seq(seq, name) > self.last_seq:
+            raise ValueError(f"{name} is {seq}, but the recording ends at seq {self.last_seq}")
+        return seq
