@@ -8,7 +8,7 @@ from typing import Self
 from harness_replay import _tasks
 from harness_replay._ids import Id
 from harness_replay.adapter.repair import Repair
-from harness_replay.adapter.stream import EventStream, ReplayOpener, replay_gap
+from harness_replay.adapter.stream import EventStream, Fold, ReplayOpener, replay_gap
 from harness_replay.errors import SessionClosedError
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
@@ -41,7 +41,8 @@ class Adapter:
 
     def __init__(self, session: Session, opener: ReplayOpener | None) -> None:
         self.session = session
-        self.transcript = Transcript()
+        self._fold = Fold()
+        self.transcript: Transcript = self._fold.transcript
         self._opener = opener
         self._backlog: list[Delivery] = []
         self._host = _tasks.Host()
@@ -152,8 +153,3 @@ class Adapter:
             self.transcript.apply(delivery)
             if len(self._backlog) % ITEMS_PER_CHECKPOINT == 0:
                 await asyncio.sleep(0)
-
-    def _fold(self, delivery: Delivery, position: int) -> None:
-        # A slower stream's tokens may belong to a step that a faster one has finished.
-        if position >= self.transcript.last_seq:
-            self.transcript.apply(delivery)

@@ -18,7 +18,6 @@ delivery's `after`, the public seq before it. `position` is the last seq that wa
 A replay needs `head`, so it cannot come before subscribing.
 """
 
-import enum
 from typing import cast
 
 from harness_replay.errors import ReplayGapError
@@ -26,11 +25,6 @@ from harness_replay.events.base import Delivery, Event
 from harness_replay.events.drafts import ENDS_DRAFTS, DraftKey, ends_draft, unseen_part
 from harness_replay.events.types import TokenDelta
 from harness_replay.live.hub import Item
-
-
-class Verdict(enum.Enum):
-    DROP = enum.auto()
-    RESUBSCRIBE = enum.auto()
 
 
 class Repair:
@@ -63,29 +57,29 @@ class Repair:
         self._read = seq
         return True
 
-    def forward(self, delivery: Delivery) -> Delivery:
-        """A durable event goes to the reader."""
+    def forward(self, delivery: Delivery) -> None:
+        """An event other than a token goes to the reader."""
         self.position = delivery.seq or self.position
         if self._seen_chars:
             self._end_drafts(delivery.event)
-        return delivery
 
-    def live(self, item: Item) -> Delivery | Verdict:
-        delivery = item.delivery
+    def live(self, item: Item) -> list[Delivery] | None:
+        """What of an item to forward. None means: subscribe again."""
         if item.after != self.position:
             # The hub's chain has no holes, so an earlier `after` means an earlier event.
-            return Verdict.RESUBSCRIBE if item.after > self.position else Verdict.DROP
+            return None if item.after > self.position else []
         key = item.draft
         if key is None:
-            return self.forward(delivery)
-        delta = cast(TokenDelta, delivery[0])
+            return item.deliveries
         seen = self._seen_chars.get(key, 0)
-        if delta.offset != seen:
-            if (unseen := unseen_part(delta, seen)) is None:
-                return Verdict.DROP
-            delta, delivery = unseen, Delivery(unseen, None)
-        self._seen_chars[key] = seen + len(delta.text)
-        return delivery
+        if not item.start <= seen < item.end:
+            return []
+        self._seen_chars[key] = item.end
+        if item.start == seen:
+            return item.deliveries
+        tokens = (cast(TokenDelta, event) for event, _ in item.deliveries)
+        parts = (unseen_part(token, max(seen, token.offset)) for token in tokens)
+        return [Delivery(part, None) for part in parts if part is not None]
 
     def _end_drafts(self, event: Event) -> None:
         if isinstance(event, ENDS_DRAFTS):

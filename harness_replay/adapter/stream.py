@@ -13,9 +13,10 @@ import anyio.lowlevel
 
 from harness_replay import _tasks
 from harness_replay._tasks import log
-from harness_replay.adapter.repair import Repair, Verdict
+from harness_replay.adapter.repair import Repair
 from harness_replay.errors import HarnessError, ReplayReadError
 from harness_replay.events.base import Delivery
+from harness_replay.events.transcript import Transcript
 from harness_replay.journal.cursor import EventCursor
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
 from harness_replay.live.hub import ITEMS_PER_CHECKPOINT, EventFilter, Subscription, loss_error
@@ -43,6 +44,20 @@ class Source(Protocol):
     async def subscribe(self, stream: "EventStream") -> Subscription: ...
 
     def release(self, stream: "EventStream") -> None: ...
+
+
+class Fold:
+    """An adapter's transcript, which all its streams feed."""
+
+    def __init__(self) -> None:
+        self.transcript = Transcript()
+        self.latest: Delivery | None = None
+
+    def add(self, delivery: Delivery, position: int) -> None:
+        self.latest = delivery
+        # A slower stream's tokens may belong to a step that a faster one has finished.
+        if position >= self.transcript.last_seq:
+            self.transcript.apply(delivery)
 
 
 async def replay_gap(
@@ -100,7 +115,7 @@ class EventStream:
         opener: ReplayOpener | None,
         position: int | None,
         event_filter: EventFilter | None,
-        observe: Callable[[Delivery, int], None] | None = None,
+        fold: Fold | None = None,
     ) -> None:
         self._session_id = session_id
         self._source = source
@@ -109,9 +124,11 @@ class EventStream:
         self._from_tip = position is None
         self._repair = Repair(session_id, position or 0)
         self._filter = event_filter
-        self._observe = observe
+        self._fold = fold
         self._subscription: Subscription | None = None
-        self._replayed: deque[Delivery] = deque()
+        # Deliveries that are next in order. Those in `_ready` need no further step.
+        self._ready: deque[Delivery] = deque()
+        self._due: deque[Delivery] = deque()
         # Set from when a repair is asked for until its child has gone.
         self._child: anyio.CancelScope | None = None
         self._changed = _tasks.Doorbell()
@@ -125,9 +142,8 @@ class EventStream:
 
     async def __anext__(self) -> Delivery:
         """Cancelling this loses nothing."""
-        if self._until_checkpoint <= 0:
-            self._until_checkpoint = ITEMS_PER_CHECKPOINT
-            await anyio.lowlevel.checkpoint()
+        if self._ready:
+            return self._ready.popleft()
         while (delivery := self._take()) is None:
             bell = self._next_bell()
             self._until_checkpoint = ITEMS_PER_CHECKPOINT
@@ -178,7 +194,8 @@ class EventStream:
         if self._ended:
             return
         self._ended = True
-        self._replayed.clear()
+        self._ready.clear()
+        self._due.clear()
         if self._child is not None:
             self._child.cancel()
         if self._subscription is not None:
@@ -190,28 +207,35 @@ class EventStream:
 
     def _take(self) -> Delivery | None:
         """The next delivery, if one is ready and other tasks have had their turn."""
+        if self._ready:
+            return self._ready.popleft()
         while self._until_checkpoint > 0:
-            self._until_checkpoint -= 1
-            if self._replayed:
-                delivery = self._repair.forward(self._replayed.popleft())
-                if not self._replayed:
+            fold, event_filter = self._fold, self._filter
+            if self._due:
+                self._until_checkpoint -= 1
+                self._repair.forward(delivery := self._due.popleft())
+                if self._child is not None and not self._due:
                     self._changed.ring()
-            else:
-                subscription = self._subscription
-                if subscription is None or self._child is not None:
-                    return None
-                if (item := subscription._take()) is None:
-                    return None
-                verdict = self._repair.live(item)
-                if isinstance(verdict, Verdict):
-                    if verdict is Verdict.RESUBSCRIBE:
-                        self._start_repair()
-                    continue
-                delivery = verdict
-            if self._observe is not None:
-                self._observe(delivery, self._repair.position)
-            if self._filter is None or self._filter._passes(delivery):
-                return delivery
+                if fold is not None:
+                    fold.add(delivery, self._repair.position)
+                if event_filter is None or event_filter._passes(delivery):
+                    return delivery
+                continue
+            if self._subscription is None or self._child is not None:
+                return None
+            if (item := self._subscription._take()) is None:
+                return None
+            if (unseen := self._repair.live(item)) is None:
+                self._start_repair()
+            elif not (unseen and item.draft) or (
+                fold is not None and fold.latest is not unseen[-1]
+            ):
+                self._due.extend(unseen)
+            else:  # Tokens that there is no need to fold.
+                self._until_checkpoint -= len(unseen)
+                if event_filter is None or event_filter._passes(unseen[0]):
+                    self._ready.extend(unseen)
+                    return self._ready.popleft()
         return None
 
     def _next_bell(self) -> _tasks.Doorbell | None:
@@ -281,7 +305,7 @@ class EventStream:
     async def _hand_over(self, part: list[Delivery]) -> None:
         if self._ended:
             return
-        self._replayed.extend(part)
+        self._due.extend(part)
         self._changed.ring()
-        while self._replayed and self._repair.replaying:
+        while self._due and self._repair.replaying:
             await self._changed.wait()

@@ -47,14 +47,23 @@ def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
 
 
 class Item(msgspec.Struct):
-    """A delivery as the hub queues it. All subscribers share the one object."""
+    """What the hub queues: one durable event, or a run of like ephemeral ones.
 
-    delivery: Delivery
+    All subscribers share the one object, so a burst of tokens costs each of them one step.
+    """
+
+    deliveries: list[Delivery]
     # The public seq before it. Private records are in no such chain, so they never look like holes.
     after: int
     size: int
-    # Set for tokens alone.
+    # Set for tokens alone, with the characters of that draft before and after them.
     draft: DraftKey | None = None
+    start: int = 0
+    end: int = 0
+
+    @property
+    def is_durable(self) -> bool:
+        return self.deliveries[0].seq is not None
 
 
 class Hub:
@@ -69,8 +78,13 @@ class Hub:
         self.error: HarnessError | None = None
         self._subscriptions: dict[Subscription, None] = {}
         self._drafts: dict[DraftKey, tuple[TokenDelta, Draft]] = {}
+        # Ephemeral events that are not queued yet. They are, as soon as anyone could tell.
+        self._run: Item | None = None
+        self._run_events = min(limits.subscriber_events // 4, ITEMS_PER_CHECKPOINT)
+        self._run_bytes = limits.subscriber_bytes // 16
 
     def subscribe(self, event_filter: EventFilter | None = None) -> "Subscription":
+        self._end_run()
         subscription = Subscription(self, event_filter)
         if not self.closed:
             self._subscriptions[subscription] = None
@@ -78,10 +92,11 @@ class Hub:
 
     def publish(self, records: Sequence[Committed]) -> None:
         """Hand on records that are durable already."""
+        self._end_run()
         items = []
         for record, seq, size in records:
             if isinstance(record, EventRecord) and record.event.visibility == "public":
-                items.append(Item(Delivery(record.event, seq), self.head, size))
+                items.append(Item([Delivery(record.event, seq)], self.head, size))
                 self.head = seq
                 if self._drafts:
                     self._end_drafts(record.event)
@@ -94,17 +109,23 @@ class Hub:
 
     def emit(self, event: Event, size: int) -> None:
         """Hand on an ephemeral event. A token must continue its draft: see `draft_chars`."""
-        key = None
+        key, start, end = None, 0, 0
         if isinstance(event, TokenDelta):
-            key = draft_key(event)
+            key, start, end = draft_key(event), event.offset, event.offset + len(event.text)
             if key not in self._drafts:
                 self._drafts[key] = event, Draft(self.limits.draft_chars)
             self._drafts[key][1].add(event.text)
         else:
             self._end_drafts(event)
-        item = Item(Delivery(event, None), self.head, size, key)
-        for subscription in self._subscriptions:
-            subscription._offer_ephemeral(item)
+        if not self._subscriptions:
+            return
+        run = self._run
+        if run is not None and self._continues(run, event, key, size):
+            run.deliveries.append(Delivery(event, None))
+            run.size, run.end = run.size + size, end
+        else:
+            self._end_run()
+            self._run = Item([Delivery(event, None)], self.head, size, key, start, end)
         self.bell.ring()
 
     def draft_chars(self, delta: TokenDelta) -> int:
@@ -119,10 +140,25 @@ class Hub:
     def close(self, error: HarnessError | None = None) -> None:
         """Subscribers get what is queued, and then the end or this error."""
         if not self.closed:
+            self._end_run()
             self.closed, self.error = True, error
             self._subscriptions.clear()
             self._drafts.clear()
             self.bell.ring()
+
+    def _continues(self, run: Item, event: Event, key: DraftKey | None, size: int) -> bool:
+        first = run.deliveries[0].event
+        return (
+            (run.draft, type(first), first.loop_id) == (key, type(event), event.loop_id)
+            and len(run.deliveries) < self._run_events
+            and run.size + size <= self._run_bytes
+        )
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            for subscription in self._subscriptions:
+                subscription._offer_ephemeral(run)
 
     def _end_drafts(self, event: Event) -> None:
         if isinstance(event, ENDS_DRAFTS):
@@ -144,7 +180,8 @@ class Subscription:
         self._head = hub.head
         self._tip = hub.tip
         self._queue: deque[Item] = deque()
-        self._bytes = 0
+        self._events = self._bytes = 0
+        self._ready: deque[Delivery] = deque()
         self._holds_ephemeral = False
         self._missed_tokens = False
         self._lost = False
@@ -157,11 +194,16 @@ class Subscription:
 
     async def __anext__(self) -> Delivery:
         """Cancelling this loses nothing."""
-        self._until_checkpoint -= 1
+        if self._ready:
+            return self._ready.popleft()
         if self._until_checkpoint <= 0:
             self._until_checkpoint = ITEMS_PER_CHECKPOINT
             await anyio.lowlevel.checkpoint()
-        while (item := self._take()) is None:
+        while not self._ready:
+            if (item := self._take()) is not None:
+                self._ready.extend(item.deliveries)
+                self._until_checkpoint -= len(item.deliveries)
+                break
             if self._closed:
                 raise StopAsyncIteration
             if self._lost:
@@ -171,7 +213,7 @@ class Subscription:
             if self._hub.closed:
                 raise StopAsyncIteration
             await self._hub.bell.wait()
-        return item.delivery
+        return self._ready.popleft()
 
     async def __aenter__(self) -> Self:
         return self
@@ -187,61 +229,66 @@ class Subscription:
     def _close(self) -> None:
         self._closed, self._missed_tokens = True, False
         self._queue.clear()
+        self._ready.clear()
         self._hub._subscriptions.pop(self, None)
 
     def _take(self) -> Item | None:
-        if not self._queue:
-            if not self._missed_tokens or self._lost:
+        queue = self._queue
+        if not queue:
+            if self._hub._run is not None:
+                self._hub._end_run()
+            if not queue and self._missed_tokens and not self._lost:
+                self._queue_drafts()
+            if not queue:
                 return None
-            self._queue_drafts()
-            if not self._queue:
-                return None
-        item = self._queue.popleft()
+        item = queue.popleft()
+        self._events -= len(item.deliveries)
         self._bytes -= item.size
         return item
 
     def _queue_drafts(self) -> None:
         self._missed_tokens = False
         for draft in self._hub.drafts():
-            item = Item(Delivery(draft, None), self._hub.head, len(draft.text), draft_key(draft))
-            if self._filter is None or self._filter._passes(item.delivery):
-                self._queue.append(item)
-                self._bytes += item.size
+            delivery, chars = Delivery(draft, None), len(draft.text)
+            if self._filter is None or self._filter._passes(delivery):
+                self._queue.append(
+                    Item([delivery], self._hub.head, chars, draft_key(draft), 0, chars)
+                )
+                self._events += 1
+                self._bytes += chars
                 self._holds_ephemeral = True
 
     def _offer_ephemeral(self, item: Item) -> None:
-        if self._filter is not None and not self._filter._passes(item.delivery):
+        if self._filter is not None and not self._filter._passes(item.deliveries[0]):
             return
-        queue, size = self._queue, self._bytes + item.size
-        if queue and (size > self._max_bytes or len(queue) >= self._max_events):
+        events, size = self._events + len(item.deliveries), self._bytes + item.size
+        if self._queue and (size > self._max_bytes or events > self._max_events):
             self._missed_tokens = True
-        elif not (self._missed_tokens and item.draft):  # Such a token would follow a hole.
-            queue.append(item)
-            self._bytes = size
-            self._holds_ephemeral = True
+        elif not (self._missed_tokens and item.draft):  # Such tokens would follow a hole.
+            self._queue.append(item)
+            self._events, self._bytes, self._holds_ephemeral = events, size, True
 
     def _offer_durable(self, items: list[Item], size: int) -> bool:
         """False if this subscriber is lost."""
         if self._filter is not None:
-            items = [item for item in items if self._filter._passes(item.delivery)]
+            items = [item for item in items if self._filter._passes(item.deliveries[0])]
             size = sum(item.size for item in items)
         if self._holds_ephemeral and not self._has_room(len(items), size):
-            self._queue = deque(item for item in self._queue if item.delivery.seq is not None)
-            self._bytes = sum(item.size for item in self._queue)
+            self._queue = deque(item for item in self._queue if item.is_durable)
+            self._events, self._bytes = len(self._queue), sum(item.size for item in self._queue)
             self._holds_ephemeral, self._missed_tokens = False, True
         if not self._has_room(len(items), size):
             self._lost = True
             return False
         self._queue.extend(items)
+        self._events += len(items)
         self._bytes += size
         return True
 
     def _has_room(self, events: int, size: int) -> bool:
         if not self._queue or not events:
             return True
-        return len(self._queue) + events <= self._max_events and (
-            self._bytes + size <= self._max_bytes
-        )
+        return self._events + events <= self._max_events and self._bytes + size <= self._max_bytes
 
 
 def loss_error(session_id: str) -> SubscriptionLossError:
