@@ -2,7 +2,7 @@
 
 import click
 
-from harness_replay.cli import gates, ls, operations, replay, show, tail, verify
+from harness_replay.cli import gates, ls, operations, replay, serve, show, tail, verify
 from harness_replay.cli.common import CommandGroup
 
 
@@ -24,6 +24,7 @@ for _command in (
     gates.gates,
     gates.answer,
     gates.interrupt,
+    serve.serve,
     operations.copy,
     operations.export,
     operations.import_,

@@ -1,0 +1,56 @@
+"""Who may do what, and from which origin."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal
+
+from starlette.requests import Request
+
+from harness_replay.web.problems import Refusal
+
+Action = Literal["list", "read", "send", "answer", "interrupt"]
+# The session id is None for "list" alone.
+Authorize = Callable[[Request, Any, Action], Awaitable[bool]]
+Identify = Callable[[Request], Awaitable[str | None]]
+
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/?#*@\s]+")
+_DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+
+
+def checked_origin(origin: str) -> str:
+    """An origin as a browser spells it."""
+    text = origin.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(text):
+        raise ValueError(
+            f"{origin!r} is no origin; give a scheme and a host, as in 'https://app.example.com'"
+        )
+    return _DEFAULT_PORT.sub(r"\1\2", text)
+
+
+class Access:
+    def __init__(
+        self, authorize: Authorize, identify: Identify | None, origins: Iterable[str]
+    ) -> None:
+        if not callable(authorize):
+            raise TypeError("authorize must be an async function of (request, session_id, action)")
+        if isinstance(origins, str):
+            raise TypeError(f"origins takes a collection, such as [{origins!r}]")
+        self._authorize = authorize
+        self._identify = identify
+        self._origins = frozenset(map(checked_origin, origins))
+
+    def check_origin(self, request: Request) -> None:
+        """Browsers name an origin in every POST. Other clients carry no ambient credentials."""
+        if not self._origins.issuperset(request.headers.getlist("origin")):
+            message = "posts from this origin are refused; the application must list it in origins"
+            raise Refusal(403, "ForbiddenOrigin", message)
+
+    async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
+        return bool(await self._authorize(request, session_id, action))
+
+    async def require(self, request: Request, session_id: str | None, action: Action) -> None:
+        if not await self.allows(request, session_id, action):
+            raise Refusal(403, "Forbidden", f"the action {action!r} is not allowed here")
+
+    async def who(self, request: Request) -> str | None:
+        return None if self._identify is None else await self._identify(request)

@@ -1,0 +1,186 @@
+"""The ASGI app: its routes, and its life."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Self
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from harness_replay import _tasks
+from harness_replay._tasks import Opening
+from harness_replay.harness import Harness
+from harness_replay.web import chat, routes, viewer
+from harness_replay.web.access import Access, Authorize, Identify
+from harness_replay.web.limits import WebLimits
+from harness_replay.web.problems import Refusal, problem_of, shutting_down
+from harness_replay.web.runs import Agent, Resumes, Runs
+from harness_replay.web.service import Service
+from harness_replay.web.streams import Streams
+
+Handler = Callable[[Service, Request], Awaitable[Response]]
+
+# An id is all that lies between a fixed first and a fixed last segment. So no id can pass for
+# another route, whether or not a proxy decodes its slashes.
+_SESSION = "/sessions/{session_id:path}"
+_ROUTES: list[tuple[str, str, Handler]] = [
+    ("GET", "/sessions", routes.sessions),
+    ("GET", "/gates", routes.all_gates),
+    ("GET", f"{_SESSION}/events", routes.events),
+    ("GET", f"{_SESSION}/history", routes.history),
+    ("GET", f"{_SESSION}/info", routes.info),
+    ("GET", f"{_SESSION}/gates", routes.gates),
+    ("POST", f"{_SESSION}/turns", routes.start_turn),
+    ("POST", f"{_SESSION}/answer", routes.answer),
+    ("POST", f"{_SESSION}/interrupt", routes.interrupt),
+    ("POST", "/chat", chat.send),
+    ("GET", "/chat/{session_id:path}/stream", chat.resume),
+    ("GET", "/chat/{session_id:path}/messages", chat.messages),
+]
+_VIEWER_ROUTES: list[tuple[str, str, Handler]] = [
+    ("GET", "/", viewer.page),
+    ("GET", f"{_SESSION}/view", viewer.view),
+]
+
+
+class App:
+    """An ASGI app. Get one from `create_app`."""
+
+    def __init__(
+        self,
+        source: Harness | Opening[Harness],
+        access: Access,
+        agent: Agent | None,
+        resumes: Resumes | None,
+        limits: WebLimits,
+        with_viewer: bool,
+    ) -> None:
+        self._source = source
+        self._access = access
+        self._agent = agent
+        self._resumes = resumes
+        self._limits = limits
+        self._service: Service | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._router = Router(
+            [
+                Route(path, self._endpoint(handler), methods=[method])
+                for method, path, handler in _ROUTES + (_VIEWER_ROUTES if with_viewer else [])
+            ],
+            redirect_slashes=False,
+            default=_no_such_route,
+            lifespan=self.lifespan,
+        )
+
+    @property
+    def harness(self) -> Harness:
+        """The harness in use. One that the app opens itself is there once it has started."""
+        if isinstance(self._source, Harness):
+            return self._source
+        if self._service is None:
+            raise RuntimeError(
+                "the app has not opened its store: a mounted app gets no lifespan, so give the "
+                "host lifespan=app.lifespan, or enter `async with app` in the host's own"
+            )
+        return self._service.harness
+
+    @asynccontextmanager
+    async def lifespan(self, host: object = None) -> AsyncIterator[None]:
+        """`async with app`, in the form that FastAPI and Starlette take as `lifespan=`."""
+        async with self:
+            yield
+
+    async def __aenter__(self) -> Self:
+        """Open the store if need be, and resume ready turns. If cancelled, nothing is left open."""
+        if self._closing is not None:
+            await _tasks.result_of(self._closing)
+            self._service = self._closing = None
+        if self._service is None:
+            source = self._source
+            self._start(source if isinstance(source, Harness) else await source)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """End streams, pause or end running turns, and close a store that the app opened.
+
+        Safe to repeat. If cancelled, closing goes on.
+        """
+        if self._closing is None:
+            self._closing = _tasks.start(self._close())
+        await _tasks.result_of(self._closing)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._router({"app": self, **scope}, receive, send)
+        except HTTPException as error:  # The router's own: no such route, or another method.
+            await problem_of(error).response()(scope, receive, send)
+
+    def _start(self, harness: Harness) -> Service:
+        runs = self._agent and Runs(harness, self._agent, self._resumes, self._limits)
+        self._service = Service(harness, self._access, self._limits, Streams(), runs)
+        return self._service
+
+    async def _close(self) -> None:
+        if (service := self._service) is None:
+            return
+        service.streams.close()
+        try:
+            if service.runs is not None:
+                await service.runs.aclose()
+        finally:
+            if service.harness is not self._source:
+                await service.harness.aclose()
+
+    def _endpoint(self, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request) -> Response:
+            try:
+                if request.method == "POST":
+                    self._access.check_origin(request)
+                if self._service is None and self._closing is not None:
+                    raise shutting_down()
+                # Where the host never started the app, its first request does.
+                return await handler(self._service or self._start(self.harness), request)
+            except Exception as error:
+                return problem_of(error).response()
+
+        return respond
+
+
+async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+    else:
+        refusal = Refusal(404, "NotFound", "there is no such route")
+        await problem_of(refusal).response()(scope, receive, send)
+
+
+def create_app(
+    harness: Harness | Opening[Harness],
+    *,
+    authorize: Authorize,
+    agent: Agent | None = None,
+    origins: Iterable[str] = (),
+    identify: Identify | None = None,
+    resumes: Resumes | None = None,
+    viewer: bool = False,
+    limits: WebLimits | None = None,
+) -> App:
+    """Serve an open harness, or an unawaited `connect(...)` that the app opens and closes.
+
+    `await authorize(request, session_id, action)` guards every route. `await agent(turn)` runs
+    the turns that clients start, and the paused ones that become ready, unless `resumes(turn)`
+    says no. Browsers may post from `origins` only. `await identify(request)` names who answered.
+    """
+    if not isinstance(harness, (Harness, Opening)):
+        raise TypeError(f"pass a Harness or connect(...), not {type(harness).__name__}")
+    if agent is not None and not callable(agent):
+        raise TypeError("agent must be an async function of one turn")
+    access = Access(authorize, identify, origins)
+    return App(harness, access, agent, resumes, limits or WebLimits(), viewer)

@@ -1,0 +1,107 @@
+"""One streaming response: heartbeats, a client that leaves, and one that stops reading."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any
+
+from starlette.types import Message, Receive, Send
+
+from harness_replay import _tasks
+from harness_replay._tasks import log
+from harness_replay.limits import KIB
+from harness_replay.web.frames import HEARTBEAT
+from harness_replay.web.limits import WebLimits
+
+Write = Callable[[bytes], Awaitable[None]]
+Produce = Callable[[Write], Coroutine[Any, Any, None]]
+
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store, no-transform",
+    "x-accel-buffering": "no",
+    "x-content-type-options": "nosniff",
+}
+
+# The server copies whatever it is handed. In slices, a slow client holds little, and the send
+# timeout measures progress and not size.
+_SLICE_BYTES = 256 * KIB
+_FAREWELL_SECONDS = 0.5
+
+
+class Connection:
+    """The producer only writes. The request's own task keeps time, so a write sets no timer."""
+
+    def __init__(self, receive: Receive, send: Send, limits: WebLimits) -> None:
+        self._receive = receive
+        self._send = send
+        self._limits = limits
+        self._writing = asyncio.Lock()
+        self._progress_at = time.monotonic()
+        self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def stop(self) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(None)
+
+    async def run(
+        self, headers: Iterable[tuple[bytes, bytes]], produce: Produce, farewell: bytes
+    ) -> None:
+        """Returns when its tasks have gone. `farewell` is the last frame after a `stop`."""
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
+        producer = _tasks.start(produce(self._write))
+        listener = _tasks.start(self._until_disconnect())
+        try:
+            reading = await self._supervise(producer, listener)
+            between_frames = not self._writing.locked()
+        except OSError:  # How some servers report a disconnect.
+            return
+        finally:
+            producer.cancel()
+            listener.cancel()
+            await asyncio.wait((producer, listener))
+        if not reading or not listener.cancelled():
+            return
+        with contextlib.suppress(OSError):  # TimeoutError is one.
+            if not producer.cancelled():
+                producer.result()
+                await self._send_within(self._limits.send_seconds, _body(b"", more=False))
+            elif between_frames:
+                await self._send_within(_FAREWELL_SECONDS, _body(farewell, more=False))
+
+    async def _supervise(self, *tasks: asyncio.Future[None]) -> bool:
+        """False if the client has stopped reading."""
+        limits, endings = self._limits, (*tasks, self._stopped)
+        while not any(ending.done() for ending in endings):
+            quiet, writing = time.monotonic() - self._progress_at, self._writing.locked()
+            left = (limits.send_seconds if writing else limits.heartbeat_seconds) - quiet
+            if left > 0:
+                seconds = min(left, limits.heartbeat_seconds, limits.send_seconds)
+                await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            elif writing:
+                log.info("dropping a stream whose client took nothing for %g s", quiet)
+                return False
+            else:
+                async with asyncio.timeout(limits.send_seconds):
+                    await self._write(HEARTBEAT)
+        return True
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            for start in range(0, len(data), _SLICE_BYTES):
+                self._progress_at = time.monotonic()
+                await self._send(_body(data[start : start + _SLICE_BYTES], more=True))
+
+    async def _send_within(self, seconds: float, message: Message) -> None:
+        async with asyncio.timeout(seconds):
+            await self._send(message)
+
+    async def _until_disconnect(self) -> None:
+        # After a disconnect `send` returns as if all were well.
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+def _body(data: bytes, *, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}

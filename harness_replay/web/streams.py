@@ -1,0 +1,200 @@
+"""A session's resumable event stream, and the streams that one process has open."""
+
+import asyncio
+import time
+import weakref
+from collections.abc import Mapping
+
+from starlette.background import BackgroundTask
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from harness_replay._ids import Id, checked_seq, id_text
+from harness_replay.adapter.stream import EventStream
+from harness_replay.errors import StoreClosedError
+from harness_replay.events.types import TokenDelta
+from harness_replay.harness import Harness
+from harness_replay.web import inputs
+from harness_replay.web.connection import STREAM_HEADERS, Connection, Produce, Write
+from harness_replay.web.frames import Frames, named_frame, retry_frame
+from harness_replay.web.limits import WebLimits
+from harness_replay.web.problems import (
+    RETRY_SECONDS,
+    Problem,
+    Refusal,
+    problem_of,
+    shutting_down,
+)
+
+# After a token, the next ones gather for this long. Sends cost more than anything else.
+TOKEN_PAUSE_SECONDS = 0.02
+
+_REFUSAL_SECONDS = 10.0
+_MAX_REFUSALS = 10_000
+
+
+class _Refusals:
+    """Clients that were told of lasting trouble. Only a refusal stops an EventSource for good.
+
+    A reconnect cannot be told from a first try by the request alone, so it is remembered.
+    """
+
+    def __init__(self) -> None:
+        self._due: dict[int, tuple[float, Problem]] = {}
+
+    def expect(self, request: Request, last_event_id: str | None, problem: Problem) -> None:
+        if len(self._due) >= _MAX_REFUSALS:
+            del self._due[next(iter(self._due))]
+        self._due[self._key(request, last_event_id)] = time.monotonic(), problem
+
+    def take(self, request: Request) -> Problem | None:
+        key = self._key(request, request.headers.get("last-event-id"))
+        told_at, problem = self._due.pop(key, (0.0, None))
+        return problem if time.monotonic() - told_at < _REFUSAL_SECONDS else None
+
+    @staticmethod
+    def _key(request: Request, last_event_id: str | None) -> int:
+        who = [request.headers.get(name) for name in ("user-agent", "cookie", "authorization")]
+        host, scope = request.client and request.client.host, request.scope
+        return hash((host, *who, scope["path"], scope["query_string"], last_event_id))
+
+
+class Streams:
+    """What the open streams of one app share."""
+
+    def __init__(self) -> None:
+        self.frames = Frames()
+        self.refusals = _Refusals()
+        self._open: set[Connection] = set()
+        self._closed = False
+
+    def check_room(self, limits: WebLimits) -> None:
+        if self._closed:
+            raise shutting_down()
+        if len(self._open) >= limits.open_streams:
+            message = f"this worker has its limit of {limits.open_streams} streams open; try again"
+            raise Refusal(503, "TooManyStreams", message)
+
+    async def run(
+        self,
+        connection: Connection,
+        headers: list[tuple[bytes, bytes]],
+        produce: Produce,
+        farewell: bytes,
+    ) -> None:
+        self._open.add(connection)
+        if self._closed:
+            connection.stop()
+        try:
+            await connection.run(headers, produce, farewell)
+        finally:
+            self._open.discard(connection)
+            if not self._open:
+                self.frames.clear()
+
+    def close(self) -> None:
+        self._closed = True
+        for connection in self._open:
+            connection.stop()
+
+
+_streams_by_harness: weakref.WeakKeyDictionary[Harness, Streams] = weakref.WeakKeyDictionary()
+
+
+def _trouble_frames(problem: Problem) -> bytes:
+    # Not "error": EventSource would hand that to `onerror`.
+    name = "unavailable" if problem.passing else "failure"
+    return retry_frame(RETRY_SECONDS) + named_frame(name, problem.fields())
+
+
+class EventStreamResponse(Response):
+    """A session's public events as Server-Sent Events: history, the text so far, then live.
+
+    It starts after `Last-Event-ID`, or else after `after`, or else after the query's `after`.
+    It checks no permission: the route that returns it does.
+    """
+
+    def __init__(
+        self,
+        harness: Harness,
+        session_id: Id,
+        *,
+        after: int | None = None,
+        limits: WebLimits | None = None,
+        headers: Mapping[str, str] | None = None,
+        background: BackgroundTask | None = None,
+    ) -> None:
+        self.status_code = 200
+        self.background = background
+        self.init_headers({**STREAM_HEADERS, **{k.lower(): v for k, v in (headers or {}).items()}})
+        self._harness = harness
+        self._session_id = id_text(session_id, "a session id")
+        self._after = None if after is None else checked_seq(after, "after")
+        self._limits = limits or WebLimits()
+        self._streams = _streams_by_harness.setdefault(harness, Streams())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, streams = Request(scope), self._streams
+        try:
+            inputs.valid_id(self._session_id, "a session id")
+            after = self._position(request)
+            streams.check_room(self._limits)
+            problem = streams.refusals.take(request)
+        except Refusal as refusal:
+            problem = problem_of(refusal)
+        if scope["method"] == "HEAD" and problem is None:
+            await Response(headers=self.headers)(scope, receive, send)
+        elif problem is None:
+            await streams.run(
+                Connection(receive, send, self._limits),
+                self.raw_headers,
+                lambda write: self._produce(request, after, write),
+                _trouble_frames(problem_of(shutting_down())),
+            )
+        elif problem.passing:  # Any other status than 200 would stop an EventSource for good.
+            await Response(_trouble_frames(problem), headers=self.headers)(scope, receive, send)
+        else:
+            await problem.response()(scope, receive, send)
+        if self.background is not None:
+            await self.background()
+
+    def _position(self, request: Request) -> int:
+        if last_event_id := request.headers.get("last-event-id"):
+            return inputs.number(last_event_id, "Last-Event-ID")
+        if self._after is not None:
+            return self._after
+        return inputs.seq_in_query(request, "after") or 0
+
+    async def _produce(self, request: Request, after: int, write: Write) -> None:
+        session_id, encode, position = self._session_id, self._streams.frames.encode, after
+        await write(retry_frame(RETRY_SECONDS))
+        try:
+            async with self._harness.watch(session_id, after) as stream:
+                if after:
+                    await write(self._gates_frame(stream))
+                while batch := await stream.next_batch():
+                    await write(encode(session_id, batch))
+                    event, seq = batch[-1]
+                    position = seq or max(position, *(seq or 0 for _, seq in batch))
+                    more_soon = type(event) is TokenDelta
+                    del batch, event  # An idle stream keeps nothing.
+                    if more_soon:
+                        await asyncio.sleep(TOKEN_PAUSE_SECONDS)
+            raise StoreClosedError("the session's stream was closed")
+        except OSError:
+            raise
+        except Exception as error:
+            problem = problem_of(error)
+        if not problem.passing:
+            sent = request.headers.get("last-event-id") if position == after else str(position)
+            self._streams.refusals.expect(request, sent, problem)
+        await write(_trouble_frames(problem))
+
+    def _gates_frame(self, stream: EventStream) -> bytes:
+        """A gate may have opened before the position, where the stream will not show it."""
+        # The feed has them at hand. `open_gates` would read the journal for every reconnect.
+        feed = self._harness._watches._feeds.get(stream)
+        if feed is None or not (gates := list(feed.state.gates.values())):
+            return b""
+        return named_frame("gates", {"seq": None, "type": "gates", "body": {"gates": gates}})
