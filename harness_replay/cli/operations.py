@@ -17,6 +17,7 @@ from harness_replay.cli.common import (
     progress_bar,
     run_async,
     say,
+    without_passwords,
 )
 from harness_replay.cli.lines import moment
 from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError
@@ -50,11 +51,11 @@ def _age(ctx: click.Context, param: click.Parameter, text: str) -> timedelta:
 
 def _report_failures(failed: dict[str, HarnessError], verb: str, *, as_json: bool) -> None:
     for session_id, error in failed.items():
-        fields = error_fields(error)
+        name, fields = without_passwords(session_id), error_fields(error)  # A misplaced URL.
         if as_json:
-            print_json({"session_id": session_id, "outcome": "failed", **fields})
+            print_json({"session_id": name, "outcome": "failed", **fields})
         elif len(failed) > 1:
-            say(f"failed     {session_id}  {fields['message']}", err=True)
+            say(f"failed     {name}  {fields['message']}", err=True)
     if failed:
         first = next(iter(failed.values()))
         if as_json or len(failed) == 1:

@@ -6,7 +6,9 @@ import traceback
 import asyncpg
 import pytest
 
+import harness_replay as hr
 from harness_replay.errors import MissingExtraError, StoreClosedError, StoreError
+from tests.cli.conftest import cli
 from tests.postgres.helpers import entry, read_ids, soon, until, write
 from tests.support.postgres import free_port
 
@@ -222,3 +224,32 @@ async def test_no_password_reaches_an_error_or_a_log(connect, postgres_server, c
 
     await until(warned)
     assert SECRET not in caplog.text
+
+
+async def test_no_password_is_logged_through_an_outage(proxy, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = proxy.url.replace("@", f":{SECRET}@")
+    limits = hr.Limits(outage_seconds=0.2, lease_seconds=0.3, poll_seconds=0.02)
+    async with hr.connect(url, limits=limits) as harness, harness.watch("other") as stream:
+        session = await harness.session("chat")
+        proxy.refuse()
+        for work in (anext(stream), session.publish(hr.SessionStopped()), harness.sessions()):
+            with pytest.raises(hr.HarnessError) as caught:
+                await soon(work)
+            assert SECRET not in "".join(traceback.format_exception(caught.value))
+    assert "cannot renew" in caplog.text and SECRET not in caplog.text
+
+
+@pytest.mark.parametrize("json", [[], ["--json"]])
+async def test_no_command_prints_a_password(postgres_server, tmp_path, json):
+    url = postgres_server.url().replace("postgres@", f"nobody:{SECRET}@")
+    for words in (
+        ["copy", url, tmp_path],
+        ["copy", tmp_path, url],
+        ["import", tmp_path, url],
+        ["prune", url, url, "--older-than=1d"],
+        ["rm", url.replace("postgresql", "postgress"), "s"],
+        ["rm", tmp_path, url],
+    ):
+        result = await cli(*words, *json)
+        assert result.exit_code and SECRET not in result.output, words

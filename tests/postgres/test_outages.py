@@ -55,8 +55,6 @@ async def test_an_append_in_doubt_is_settled_even_after_a_takeover(connect, prox
     def decide(data):
         if was_cut.is_set():
             return Cut.REQUEST
-        if b"doubtful" not in data:  # The driver looks up types first.
-            return None
         was_cut.set()
         return cut
 

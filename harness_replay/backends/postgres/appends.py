@@ -1,12 +1,14 @@
 """The append statement, and the merging of many sessions' appends into one commit."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness_replay import _tasks
-from harness_replay.backends.postgres.database import DURABLY, Database
+from harness_replay.backends.postgres.database import DURABLY, Database, numbers
+from harness_replay.backends.postgres.schema import ID_KEY_BYTES
 from harness_replay.errors import StoreError
 from harness_replay.limits import MIB
 
@@ -19,28 +21,33 @@ MERGED_LOCK_MILLISECONDS = 250
 
 # A head advances only where its holder, epoch and tip are the expected ones and no id is known,
 # and records are stored only under heads that advanced. No indexed column of the head changes
-# as a rule, so the update touches no index.
+# as a rule, so the update touches no index. Keys and lines come joined: see `numbers`.
 _APPEND = f"""
-WITH known AS (
+WITH sent AS (
+    SELECT journal, seq, crc, substring($10::bytea, (place::integer - 1) * {ID_KEY_BYTES} + 1,
+        {ID_KEY_BYTES}) AS id_key, start::integer, length::integer
+    FROM unnest($7::text::bigint[], $8::text::bigint[], $9::text::bigint[], $12::text::bigint[],
+        $13::text::bigint[]) WITH ORDINALITY AS r(journal, seq, crc, start, length, place)
+), known AS (
     SELECT r.journal, r.id_key, r.seq
-    FROM unnest($10::bytea[]) AS wanted(id_key),
-        LATERAL (SELECT * FROM $schema.records WHERE id_key = wanted.id_key LIMIT 1) r
+    FROM sent, LATERAL (SELECT * FROM $schema.records WHERE id_key = sent.id_key LIMIT 1) r
 ), advanced AS (
     UPDATE $schema.sessions s
     SET tip = a.new_tip, size_bytes = s.size_bytes + a.size_bytes, idle = false,
         written_at = clock_timestamp(), renewed_at = clock_timestamp()
-    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[])
+    FROM unnest($1::text::bigint[], $2::text::bigint[], $3::text::bigint[], $4::text::bigint[],
+        $5::text::bigint[], $6::text::bigint[])
         AS a(journal, holder, epoch, tip, new_tip, size_bytes)
     WHERE s.journal = a.journal AND s.holder = a.holder AND s.epoch = a.epoch AND s.tip = a.tip
-        AND s.journal = ANY($1) AND a.journal NOT IN (SELECT journal FROM known) AND {DURABLY}
-        AND (SELECT CASE WHEN cardinality($1) > 1
+        AND s.journal = ANY((SELECT $1::bigint[])::bigint[])
+        AND a.journal NOT IN (SELECT journal FROM known) AND {DURABLY}
+        AND (SELECT CASE WHEN cardinality($1::bigint[]) > 1
              THEN set_config('lock_timeout', '{MERGED_LOCK_MILLISECONDS}', true) END
              IS DISTINCT FROM '')
     RETURNING s.journal
 ), stored AS (
     INSERT INTO $schema.records (journal, seq, crc, id_key, line)
-    SELECT * FROM unnest($7::bigint[], $8::bigint[], $9::bigint[], $10, $11::bytea[])
-        AS r(journal, seq, crc, id_key, line)
+    SELECT journal, seq, crc, id_key, substring($11::bytea, start, length) FROM sent
     WHERE journal IN (SELECT journal FROM advanced)
 )
 SELECT journal, NULL::bytea, NULL::bigint FROM advanced UNION ALL SELECT * FROM known
@@ -76,17 +83,21 @@ _IN_DOUBT = Outcome(False, {})
 
 async def run_appends(database: Database, appends: Sequence[tuple[Fence, Batch]]) -> list[Outcome]:
     """One attempt, in one statement."""
+    lines = [line for _, batch in appends for line in batch.lines]
+    lengths = list(map(len, lines))
     rows = await database.attempt(
         _APPEND,
-        *zip(*(fence for fence, _ in appends), strict=True),
-        [fence.tip + len(batch.lines) for fence, batch in appends],
-        sizes := [batch.size_bytes for _, batch in appends],
-        [fence.journal for fence, batch in appends for _ in batch.lines],
-        [fence.tip + 1 + i for fence, batch in appends for i in range(len(batch.lines))],
-        [crc for _, batch in appends for crc in batch.crcs],
-        [key for _, batch in appends for key in batch.id_keys],
-        [line for _, batch in appends for line in batch.lines],
-        sent_bytes=sum(sizes),
+        *map(numbers, zip(*(fence for fence, _ in appends), strict=True)),
+        numbers([fence.tip + len(batch.lines) for fence, batch in appends]),
+        numbers([batch.size_bytes for _, batch in appends]),
+        numbers([fence.journal for fence, batch in appends for _ in batch.lines]),
+        numbers([fence.tip + 1 + i for fence, batch in appends for i in range(len(batch.lines))]),
+        numbers([crc for _, batch in appends for crc in batch.crcs]),
+        b"".join([key for _, batch in appends for key in batch.id_keys]),
+        b"".join(lines),
+        numbers(itertools.accumulate(lengths[:-1], initial=1)),
+        numbers(lengths),
+        sent_bytes=sum(lengths),
     )
     outcomes: dict[int, Outcome] = {}
     for journal, key, seq in rows:

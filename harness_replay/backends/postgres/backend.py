@@ -91,8 +91,9 @@ SELECT data FROM $schema.blobs WHERE journal = {_JOURNAL} AND sha256 = $2 AND pa
 # The suffixes are id keys without their journal.
 _FIND = """
 SELECT s.state, wanted.place,
-    (SELECT seq FROM $schema.records WHERE id_key = int8send(s.journal) || wanted.suffix)
-FROM $schema.sessions s, unnest($2::bytea[]) WITH ORDINALITY AS wanted(suffix, place)
+    (SELECT seq FROM $schema.records
+     WHERE id_key = int8send(s.journal) || decode(wanted.suffix, 'hex'))
+FROM $schema.sessions s, unnest($2::text[]) WITH ORDINALITY AS wanted(suffix, place)
 WHERE s.id = $1
 """
 
@@ -230,7 +231,7 @@ class PostgresBackend:
 
     async def find(self, session_id: str, record_ids: Collection[str]) -> dict[str, int]:
         ids = list(record_ids)
-        suffixes = [id_key(0, record_id)[8:] for record_id in ids]
+        suffixes = [id_key(0, record_id)[8:].hex() for record_id in ids]
         rows = await self._database.fetch(_FIND, session_id, suffixes)
         if rows and rows[0][0] != "live":
             raise SessionDeletedError.naming(session_id)

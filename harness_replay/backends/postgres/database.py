@@ -10,7 +10,7 @@ import contextlib
 import random
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import asyncpg
@@ -84,6 +84,15 @@ class Retries:
         await asyncio.sleep(self._pause_seconds * random.uniform(0.5, 1))
         self._pause_seconds = min(2 * self._pause_seconds, MAX_PAUSE_SECONDS)
         return True
+
+
+def numbers(values: Iterable[int]) -> str:
+    """An argument for `$n::text::bigint[]`.
+
+    Statements take no array but text[]. For any other, asyncpg first looks the type up with JIT
+    turned off for the session, and behind a pooler that setting stays on a shared connection.
+    """
+    return "{" + ",".join(map(str, values)) + "}"
 
 
 async def _keep_state(connection: object) -> None:

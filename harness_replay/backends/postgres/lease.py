@@ -17,6 +17,7 @@ from harness_replay.backends.postgres.database import (
     Database,
     DatabaseError,
     Retries,
+    numbers,
 )
 from harness_replay.backends.postgres.schema import checksums, id_key
 from harness_replay.errors import LeaseLostError, StoreError, WriteError
@@ -81,7 +82,7 @@ ON CONFLICT (journal, sha256, part) DO UPDATE SET data = excluded.data RETURNING
 # Skipping locked rows rules out a deadlock with an append, which renews its own rows anyway.
 _RENEW = """
 WITH mine AS (
-    SELECT * FROM unnest($1::bigint[], $2::bigint[]) AS mine(journal, holder)
+    SELECT * FROM unnest($1::text::bigint[], $2::text::bigint[]) AS mine(journal, holder)
 ), renewed AS (
     UPDATE $schema.sessions SET renewed_at = clock_timestamp(), idle = false
     WHERE journal = ANY(ARRAY(
@@ -138,8 +139,8 @@ class Leases:
             try:
                 lost = await self.database.attempt(
                     _RENEW,
-                    journals,
-                    list(self._by_holder),
+                    numbers(journals),
+                    numbers(self._by_holder),
                     seconds=max(interval, MIN_ATTEMPT_SECONDS),
                 )
             except StoreError as error:

@@ -12,6 +12,7 @@ from harness_replay.backends.postgres.database import DURABLY, Database, Databas
 from harness_replay.errors import StoreError
 
 VERSION = 1
+ID_KEY_BYTES = 24
 DEFAULT_SCHEMA = "harness_replay"
 
 _TABLES = """
