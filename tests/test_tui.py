@@ -36,8 +36,11 @@ async def shown(pilot, text, *, present=True):
                 await pilot.pause(0.01)
     except TimeoutError:
         pytest.fail(f"waited for {text!r} on:\n{screen(pilot)}")
-    await pilot.pause()
-    return screen(pilot)
+    # Layout and scrolling may take a few more frames.
+    last = None
+    while last != (last := screen(pilot)):
+        await pilot.pause()
+    return last
 
 
 @contextlib.asynccontextmanager
