@@ -1,0 +1,1 @@
+"""Journals for agent frameworks. Each subpackage needs the extra of its name."""

@@ -1,0 +1,12 @@
+"""A Pydantic AI capability that keeps a run, its approvals and its history in a journal."""
+
+from harness_replay.errors import MissingExtraError
+
+try:
+    import pydantic_ai  # noqa: F401
+except ImportError as error:
+    raise MissingExtraError.naming("pydantic-ai") from error
+
+from harness_replay.integrations.pydantic_ai.capability import Journal
+
+__all__ = ["Journal"]

@@ -1,0 +1,118 @@
+"""One Pydantic AI run inside one turn: what is restored, and what is stored when."""
+
+import asyncio
+from collections.abc import Sequence
+
+import anyio.to_thread
+from pydantic_ai import messages as ai
+
+from harness_replay.events.messages import Message
+from harness_replay.integrations.approvals import free_key
+from harness_replay.integrations.pydantic_ai import messages, tools
+from harness_replay.integrations.pydantic_ai.history import History, HistoryNote
+from harness_replay.integrations.splices import splice
+from harness_replay.session.turn import Turn
+
+
+def last_response(history: Sequence[ai.ModelMessage]) -> ai.ModelResponse | None:
+    return next((m for m in reversed(history) if isinstance(m, ai.ModelResponse)), None)
+
+
+def _results(history: Sequence[ai.ModelMessage]) -> list[ai.ToolReturnPart]:
+    requests = (message for message in history if isinstance(message, ai.ModelRequest))
+    return [p for request in requests for p in request.parts if isinstance(p, ai.ToolReturnPart)]
+
+
+def with_every_call_answered(
+    history: list[ai.ModelMessage], stored: History
+) -> list[ai.ModelMessage]:
+    """Close the calls that an earlier turn left open, with what is known of each."""
+    response = last_response(history)
+    if response is None:
+        return history
+    place = next(n for n in reversed(range(len(history))) if history[n] is response)
+    answered = {part.tool_call_id for part in _results(history[place:])}
+    parts = [
+        part
+        for call in response.tool_calls
+        if call.tool_call_id not in answered
+        for part in tools.stand_in(
+            call, stored.fate_of(stored.key_of(call.tool_call_id, tools.stem_of(call)))
+        )
+    ]
+    parts.sort(key=lambda part: not isinstance(part, ai.ToolReturnPart))
+    return [*history, ai.ModelRequest(parts)] if parts else history
+
+
+class Recorder:
+    def __init__(self, turn: Turn, stored: History, restored: Sequence[ai.ModelMessage]) -> None:
+        self.turn = turn
+        # The model has answered, and the answer is not stored yet.
+        self.responded = False
+        # Prompts that no `TurnStarted` shows.
+        self.unshown: list[Message] = []
+        self._stored = stored
+        self._shown = {(part.tool_call_id, part.timestamp) for part in _results(restored)}
+        self._given_keys: set[str] = set()
+        self._lock = asyncio.Lock()
+
+    async def store(self, history: Sequence[ai.ModelMessage]) -> None:
+        """Store how the history has changed, and show what is new, in one batch."""
+        async with self._lock:
+            await self._store(list(history))
+
+    async def store_response(self, history: Sequence[ai.ModelMessage]) -> None:
+        async with self._lock:
+            if self.responded:
+                await self._store(list(history))
+
+    def key_of(self, call: ai.ToolCallPart) -> str:
+        """A call that is in no response, as when one tool calls another, gets a new key."""
+        stem = tools.stem_of(call)
+        ours = self._stored.calls_turn == self.turn.id
+        known = self._stored.key_of(call.tool_call_id, stem) if ours else None
+        return known or self._new_key(stem)
+
+    def _new_key(self, stem: str) -> str:
+        stored = self._stored
+        self._given_keys.update(stored.fates[self.turn.id])
+        if stored.calls_turn == self.turn.id:
+            self._given_keys |= stored.keys
+        key = free_key(stem, self._given_keys)
+        self._given_keys.add(key)
+        return key
+
+    async def _store(self, history: list[ai.ModelMessage]) -> None:
+        stored = self._stored
+        await stored.catch_up()
+        # All of it, every time: processors and dynamic prompts change old messages in place.
+        texts = await anyio.to_thread.run_sync(lambda: [messages.dump(m) for m in history])
+        response = last_response(history) if self.responded else None
+        if texts == stored.texts and response is None:
+            return
+        note = HistoryNote(messages=splice(stored.texts, texts))
+        shown: list[Message] = []
+        for message in history:
+            if message is response:
+                shown += messages.shown_response(response)
+                note.calls = [
+                    (call.tool_call_id, self._new_key(tools.stem_of(call)))
+                    for call in response.tool_calls
+                ]
+            shown += self._newly_shown(message)
+        shown += self.unshown
+        self.responded, self.unshown = False, []
+        if shown or response is not None:
+            await self.turn.step(shown, events=[note.event()])
+        else:
+            await self.turn.publish(note.event())
+        await stored.catch_up()
+
+    def _newly_shown(self, message: ai.ModelMessage) -> list[Message]:
+        shown = []
+        for part in _results([message]):
+            if (part.tool_call_id, part.timestamp) not in self._shown:
+                self._shown.add((part.tool_call_id, part.timestamp))
+                if blocks := messages.shown_result(part):
+                    shown.append(Message("tool", blocks))
+        return shown
