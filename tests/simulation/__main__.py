@@ -1,0 +1,5 @@
+import sys
+
+from tests.simulation.soak import main
+
+sys.exit(main())

@@ -1,0 +1,236 @@
+"""What was promised to whom. It knows nothing of the library's workings but the line format."""
+
+import contextlib
+from collections import Counter
+
+import msgspec
+
+import harness_replay as hr
+from tests.simulation.loop import current_process
+
+SECRET = "s3cret"
+# Every step streams a prefix of this, so any token can be checked against its offset.
+SCRIPT = "".join(f"{number} é " for number in range(200))
+
+TURN_ENDS = (hr.TurnDone, hr.TurnFailed, hr.TurnInterrupted)
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, problem):
+    if not condition:
+        raise Violation(problem)
+
+
+def _witness(method):
+    """What a dead process does while it unwinds never happened."""
+
+    def checked(*args):
+        return method(*args) if current_process().alive else None
+
+    return checked
+
+
+class Model:
+    def __init__(self, disk, journal_path, dice):
+        self._disk = disk
+        self._path = journal_path
+        self.dice = dice
+        self._safe_seq = 0
+        # By seq, each event that a writer was told is stored, or that a reader got.
+        self.events = {}
+        # The last public seq that was acknowledged to anyone, and that each process has seen.
+        self._acknowledged_head = 0
+        self._seen_heads = Counter()
+        # Pairs of seqs between which a reader was given nothing.
+        self._hops = set()
+        self._batches = []
+        self.tools = Counter()
+        self.trace = []
+
+    def offered(self, events):
+        self._batches.append([event.event_id for event in events])
+
+    @_witness
+    def acknowledged(self, events, last_seq):
+        require(self._is_safe(last_seq), f"seq {last_seq} was acknowledged before it was synced")
+        self.dice.count("acknowledged writes")
+        for seq, event in enumerate(events, last_seq - len(events) + 1):
+            self._learn(event, seq)
+            if event.visibility == "public":
+                self._acknowledged_head = max(self._acknowledged_head, seq)
+
+    @property
+    def head(self):
+        """How far a replay that this process opens now must go."""
+        return max(self._acknowledged_head, self._seen_heads[current_process()])
+
+    @_witness
+    def delivered(self, event, seq, previous):
+        require(seq > previous, f"a reader got seq {seq} after seq {previous}")
+        self.shown(event)
+        self._seen(event, seq)
+        self.nothing_between(previous, seq)
+        self.dice.count("durable deliveries")
+
+    @_witness
+    def nothing_between(self, previous, seq):
+        self._hops.add((previous, seq))
+
+    @_witness
+    def answered(self, resolved):
+        journal = self._disk.find(self._path).live
+        at = journal.find(b'"id":"%b"' % resolved.event_id.encode())
+        require(at >= 0, "an answer returned before it was in the journal")
+        self._seen(resolved, journal.count(b"\n", 0, at))
+        self.dice.count("answers")
+
+    @_witness
+    def tool_started(self, turn_id):
+        self.tools[turn_id] += 1
+        require(self.tools[turn_id] == 1, f"the tool of turn {turn_id} started twice")
+        self.dice.count("tool starts")
+
+    def shown(self, value):
+        private = getattr(value, "visibility", "public") != "public"
+        data = value if isinstance(value, bytes) else msgspec.json.encode(value)
+        require(not private and SECRET.encode() not in data, f"something private shows: {value}")
+
+    def before_power_loss(self):
+        """Forget the sightings that `_seen` excused, and give the last seq that must survive."""
+        self._is_safe(float("inf"))
+        safe = self._safe_seq
+        self.events = {seq: event for seq, event in self.events.items() if seq <= safe}
+        self._hops = {hop for hop in self._hops if hop[1] <= safe + 1}
+        return safe
+
+    def audit(self, records, *, whole=True):
+        """Compare all of it with the whole journal. Gives the open turns and gates."""
+        require([seq for _, seq in records] == list(range(1, len(records) + 1)), "seqs have holes")
+        seqs = {record.id: seq for record, seq in records}
+        require(len(seqs) == len(records), "a record is stored twice")
+        stored = {seq: r.event for r, seq in records if isinstance(r, hr.EventRecord)}
+        for seq, event in self.events.items():
+            require(stored.get(seq) == event, f"seq {seq} is lost or changed: {event}")
+        for ids in self._batches if whole else ():
+            places = [seqs[id_] for id_ in ids if id_ in seqs]
+            atomic = not places or places == list(range(places[0], places[0] + len(ids)))
+            require(atomic, f"part of a batch is stored, at {places}")
+        public = {seq for seq, event in stored.items() if event.visibility == "public"}
+        for previous, seq in self._hops:
+            skipped = public.intersection(range(previous + 1, seq))
+            require(not skipped, f"a reader went silently past seqs {sorted(skipped)}")
+        epochs = [record.epoch for record, _ in records if isinstance(record, hr.FenceRecord)]
+        require(epochs == sorted(set(epochs)), f"the fences have epochs {epochs}")
+        return self._audit_turns(stored.values())
+
+    def _audit_turns(self, events):
+        turns, gates, approved, started = {}, set(), set(), set()
+        for event in events:
+            if isinstance(event, hr.TurnStarted):
+                turns[event.turn_id] = "running"
+            elif isinstance(event, (hr.TurnPaused, hr.TurnResumed, *TURN_ENDS)):
+                require(turns.get(event.turn_id), f"{event.type} is for a turn that is not open")
+                turns[event.turn_id] = "paused" if isinstance(event, hr.TurnPaused) else "running"
+                if isinstance(event, TURN_ENDS):
+                    del turns[event.turn_id]
+            elif isinstance(event, hr.GateOpened):
+                gates.add(event.gate.id)
+            elif isinstance(event, hr.GateResolved):
+                require(event.gate_id in gates, "a gate was closed twice")
+                gates.remove(event.gate_id)
+                if event.action == "approve":
+                    approved.add(event.turn_id)
+            elif isinstance(event, hr.ToolStarted):
+                require(event.turn_id in approved, "a tool started with no approval before it")
+                started.add(event.turn_id)
+        require(self.tools.keys() <= started, "a tool ran, and the journal does not say so")
+        return turns, gates
+
+    def _seen(self, event, seq):
+        if not self._is_safe(seq):
+            # The one exception, which docs/guarantees.md states: the kernel lied to the reader.
+            lied = self._disk.find(self._path).dropped
+            require(lied, f"seq {seq} was seen before it was synced")
+            self.dice.count("seen after a failed sync (not promised)")
+        self._learn(event, seq)
+
+    def _learn(self, event, seq):
+        self.trace.append((current_process().name, seq, event.event_id))
+        known = self.events.setdefault(seq, event)
+        require(known == event, f"seq {seq} is both {known} and {event}")
+        if event.visibility == "public":
+            self._seen_heads[current_process()] = max(self.head, seq)
+
+    def _is_safe(self, seq):
+        if seq > self._safe_seq and (file := self._disk.find(self._path, "platter")):
+            self._safe_seq = max(0, file.safe_prefix().count(b"\n") - 1)
+        return seq <= self._safe_seq
+
+    @contextlib.contextmanager
+    def typed_errors(self):
+        """Let through only the errors that the faults of this run can explain."""
+        try:
+            yield
+        except hr.HarnessError as error:
+            if not current_process().alive:
+                return
+            rates = self.dice.rates
+            unreadable = rates["failed open"] or rates["failed read"] or rates["failed sync"]
+            unwritable = unreadable or rates["failed write"]
+            explained = {
+                hr.ReplayReadError: unreadable and "damaged" not in str(error),
+                hr.WriteError: unwritable,
+                hr.StoreError: unwritable,
+            }.get(type(error), isinstance(error, _ORDINARY))
+            own_bug = not isinstance(error.__cause__, (OSError, hr.HarnessError, type(None)))
+            if own_bug or not explained:
+                raise Violation(f"no fault explains {error!r}") from error
+            self.dice.count("typed errors")
+
+
+_ORDINARY = (
+    hr.LeaseHeldError,
+    hr.SessionClosedError,
+    hr.GateNotOpenError,
+    hr.TurnStateError,
+    hr.TurnInterruptedError,
+    hr.OutcomeUnknownError,
+)
+
+
+class Reader:
+    """One consumer. Like a browser, it keeps its position when it reconnects."""
+
+    def __init__(self, model, position=0):
+        self._model = model
+        self.position = position
+        self.reconnect()
+
+    def reconnect(self):
+        self._chars = {}
+        self._finished = set()
+
+    def got(self, delivery):
+        if not current_process().alive:
+            return
+        event, seq = delivery
+        if seq is not None:
+            self._model.delivered(event, seq, self.position)
+            self.position = seq
+            if isinstance(event, hr.StepDone):
+                self._finished.add(event.step_id)
+            elif isinstance(event, TURN_ENDS):
+                self._finished.add(event.turn_id)
+            return
+        self._model.shown(event)
+        if isinstance(event, hr.TokenDelta):
+            self._model.dice.count("tokens")
+            stale = self._finished & {event.step_id, event.turn_id}
+            require(not stale, "a token followed the end of its step")
+            start = self._chars.get(event.step_id, 0)
+            end = self._chars[event.step_id] = start + len(event.text)
+            continues = (event.offset, event.text) == (start, SCRIPT[start:end])
+            require(continues, f"a token at {event.offset} does not continue {start} characters")

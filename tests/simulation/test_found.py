@@ -1,0 +1,109 @@
+"""Faults that the simulation found in rare seeds, each forced directly."""
+
+import asyncio
+import os
+import shutil
+import threading
+
+import pytest
+
+from harness_replay.backends.files import disk
+from tests.support.events import Note, collect, texts
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path.resolve() / "store"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The directories that were synced, the bytes of each write, and "sync" for each of a file."""
+    made = []
+
+    def record(name, describe):
+        call = getattr(disk, name)
+        monkeypatch.setattr(disk, name, lambda *args: (made.append(describe(*args)), call(*args)))
+
+    record("sync_directory", lambda path: path)
+    record("sync", lambda fd: "sync")
+    record("write_at", lambda fd, data, offset: bytes(data))
+    return made
+
+
+async def test_a_position_from_another_process_is_good_on_the_writers_harness(
+    store, connect, monkeypatch
+):
+    harness, other = await connect(store), await connect(store)
+    session = await harness.session("chat")
+    synced, go_on, sync = threading.Event(), threading.Event(), disk.sync
+
+    def slow_to_return(fd):
+        sync(fd)
+        if not synced.is_set():
+            synced.set()
+            go_on.wait(60)
+
+    monkeypatch.setattr(disk, "sync", slow_to_return)
+    publishing = asyncio.create_task(session.publish(Note(text="first")))
+    await asyncio.to_thread(synced.wait, 60)
+    [(_, position)] = await collect(other.history("chat"))
+
+    async with harness.watch("chat", after=position - 1):  # The feed is loaded, and one behind.
+        stream = harness.watch("chat", after=position)
+        reading = asyncio.create_task(anext(stream))
+        await asyncio.wait([reading], timeout=0.2)  # Time enough to fail.
+        go_on.set()
+        await publishing
+        await session.publish(Note(text="second"))
+        assert texts([await reading]) == ["second"]
+        await stream.aclose()
+
+
+async def test_directories_that_another_process_made_are_synced(store, connect, calls):
+    (store / "sessions").mkdir(parents=True)
+    await connect(store)
+    assert {str(store), str(store.parent)} <= set(calls)
+
+
+async def test_the_deletion_of_caches_is_synced_before_an_append(store, connect, calls):
+    harness = await connect(store)
+    async with harness.session("chat"):
+        pass
+    shutil.rmtree(store / "cache")
+    calls.clear()
+
+    await harness.session("chat")
+
+    assert str(store) in calls[: calls.index("sync")]
+
+
+@pytest.mark.parametrize("lost", [slice(0, 512), slice(512, None)])
+async def test_a_torn_header_is_an_unfinished_write(store, connect, lost):
+    harness, session_id = await connect(store), "語" * 256
+    async with harness.session(session_id):
+        pass
+    [journal] = (store / "sessions").iterdir()
+    header = bytearray(journal.read_bytes().splitlines(keepends=True)[0])
+    header[lost] = bytes(len(header[lost]))
+    journal.write_bytes(header)
+    shutil.rmtree(store / "cache")
+
+    assert await collect(harness.history(session_id)) == []
+    async with harness.session(session_id) as session:
+        assert await session.publish(Note()) == 2
+
+
+async def test_a_listing_writes_the_last_write_again_before_it_trusts_it(store, connect, calls):
+    harness, journal = await connect(store), store / "sessions" / "chat.jsonl"
+    async with harness.session("chat") as session:
+        await session.publish(Note())
+    shutil.rmtree(store / "cache")
+    os.utime(journal, ns=(0, 0))
+    calls.clear()
+
+    await harness.sessions()
+
+    last_write = journal.read_bytes().splitlines(keepends=True)[-1]
+    assert calls[calls.index(last_write) + 1] == "sync"
+    assert journal.stat().st_mtime_ns == 0

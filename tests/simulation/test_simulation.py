@@ -1,0 +1,185 @@
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import harness_replay as hr
+from harness_replay.adapter import stream
+from harness_replay.adapter.repair import Repair
+from harness_replay.backends.files import disk, lines
+from harness_replay.backends.files.journal_file import JournalFile
+from harness_replay.journal import cursor, views
+from harness_replay.live.switchboard import Switchboard
+from harness_replay.session.tools import ToolRun
+from tests.simulation.model import Violation
+from tests.simulation.world import simulate
+
+FAULTS = {
+    "caches deleted",
+    "cancellation",
+    "failed open",
+    "failed read",
+    "failed sync",
+    "failed write",
+    "flipped bit",
+    "hub loss",
+    "killed process",
+    "lease taken over mid-turn",
+    "lost relay message",
+    "power loss: directory change lost",
+    "power loss: unsynced bytes dropped",
+    "power loss: unsynced bytes partly kept",
+    "power loss: unsynced bytes zeroed",
+    "short write",
+}
+WORK = {"acknowledged writes", "answers", "durable deliveries", "tokens", "tool starts"}
+
+
+def test_the_promise_holds_under_every_kind_of_fault():
+    tally = sum((simulate(seed).dice.tally for seed in range(40)), Counter())
+    assert tally.keys() >= FAULTS | WORK
+
+
+def test_a_seed_repeats_its_run():
+    runs = [simulate(seed) for seed in (1, 2, 1)]
+    first, other, again = ((run.model.trace, run.dice.tally, run.loop.time()) for run in runs)
+    assert first == again != other
+
+
+def test_the_soak_command_runs_seeds_and_kills():
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.simulation", "--seeds=3", "--kills=2", "--jobs=1"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 seeds in" in done.stdout
+    assert "2 kills in" in done.stdout
+
+
+def replay_before_subscribing(patch):
+    async def repair(self):
+        opener = self._opener.open_event_replayer(
+            self._session_id, hr.StoreReplayRequest(self._repair.position + 1)
+        )
+        missed = [delivery async for delivery in await opener.open()]
+        self._subscription = await self._source.subscribe(self)
+        self._replayed.extend(missed)
+
+    def live(self, item):
+        """The hub's chain of seqs is a second defence, which would show the gap."""
+        seq = item.delivery.seq
+        fresh = seq is not None and seq > self.position
+        return self.forward(item.delivery) if fresh else stream.Verdict.DROP
+
+    patch.setattr(stream.EventStream, "_subscribe_then_replay", repair)
+    patch.setattr(Repair, "live", live)
+
+
+def no_sync_before_the_acknowledgement(patch):
+    patch.setattr(disk, "sync", lambda fd: None)
+
+
+def no_sync_by_a_reader(patch):
+    sync = disk.sync
+    patch.setattr(disk, "sync", lambda fd: fd in disk._locked_descriptors and sync(fd))
+
+
+def no_sync_of_directories(patch):
+    patch.setattr(disk, "sync_directory", lambda path: None)
+
+
+def no_rewrite_after_a_failed_sync(patch):
+    patch.setattr(JournalFile, "write_again", lambda file, start: disk.sync(file.fd))
+
+
+def a_skipped_checksum(patch):
+    patch.setattr(lines, "are_intact", lambda data, seed: True)
+
+
+def a_short_write_taken_as_whole(patch):
+    patch.setattr(disk, "write_at", lambda *args: os.pwrite(*args))
+
+
+def every_line_ends_a_batch(patch):
+    trailer = lines.trailer
+    patch.setattr(lines, "trailer", lambda line_end: (True, trailer(line_end)[1]))
+
+
+def a_failure_taken_as_the_end(patch):
+    async def load(self):
+        try:
+            await self._advance()
+        except hr.ReplayError:
+            self._ended = True
+
+    patch.setattr(cursor.Cursor, "_load", load)
+
+
+def a_cancelled_read_loses_its_item(patch):
+    take = cursor.Cursor.__anext__
+
+    async def take_then_wait(self):
+        item = await take(self)
+        await asyncio.sleep(0)
+        return item
+
+    patch.setattr(cursor.Cursor, "__anext__", take_then_wait)
+
+
+def internal_events_in_the_public_view(patch):
+    patch.setattr(views.View, "_shows", lambda view, event: True)
+
+
+def a_tool_of_unknown_outcome_runs_again(patch):
+    claim = ToolRun.claim
+
+    async def claim_anyway(*args):
+        try:
+            return await claim(*args)
+        except hr.OutcomeUnknownError:
+            return None
+
+    patch.setattr(ToolRun, "claim", claim_anyway)
+
+
+def no_timer_behind_the_relay(patch):
+    async def look_nowhere(board):
+        pass
+
+    patch.setattr(Switchboard, "_look_around", look_nowhere)
+
+
+BUGS = {
+    replay_before_subscribing: "silently past|watchers are stuck",
+    no_sync_before_the_acknowledgement: "acknowledged before it was synced",
+    no_sync_by_a_reader: "seen before it was synced",
+    no_sync_of_directories: "before it was synced",
+    no_rewrite_after_a_failed_sync: "acknowledged before it was synced",
+    a_skipped_checksum: "flipped bit went unnoticed",
+    a_short_write_taken_as_whole: "before it was synced",
+    every_line_ends_a_batch: "part of a batch",
+    a_failure_taken_as_the_end: "flipped bit went unnoticed|silently past",
+    a_cancelled_read_loses_its_item: "silently past",
+    internal_events_in_the_public_view: "something private",
+    a_tool_of_unknown_outcome_runs_again: "started twice",
+    no_timer_behind_the_relay: "watchers are stuck|left running",
+}
+
+
+@pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
+def test_a_planted_bug_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    for seed in range(300):
+        try:
+            simulate(seed)
+        except (Violation, hr.HarnessError) as error:
+            if re.search(BUGS[plant], str(error)):
+                return
+    pytest.fail("no seed showed it")
