@@ -211,6 +211,25 @@ async def test_unsettled_sessions_are_found_without_reading_idle_ones(connect, s
     assert len(await backend.heads([str(n) for n in range(2500)])) == 2499
 
 
+async def test_appends_use_indexes_even_if_the_tables_were_analysed_empty(connect, sql):
+    async def scanned_rows():
+        others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> $1"
+
+        async def all_have_reported():
+            return not await sql.fetchval(f"SELECT count(*) {others}", sql.get_server_pid())
+
+        await until(all_have_reported)
+        return await sql.fetchval("SELECT sum(seq_tup_read) FROM pg_stat_user_tables")
+
+    backend = await connect()
+    await sql.execute("ANALYZE")
+    lease = await backend.acquire("s")
+    for n in range(200):
+        await lease.append([entry(f"r{n}")])
+    await backend.aclose()
+    assert await scanned_rows() < 50
+
+
 async def test_delete_frees_every_row_and_tells_an_open_reader(connect, sql):
     backend = await connect()
     lease = await backend.acquire("s")

@@ -37,6 +37,10 @@ _LONG_AGO_SECONDS = 1e9
 DURABLY = """(SELECT CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END IS DISTINCT FROM '')"""
 
+# A plan that is cached while a table is small would go on scanning it as it grows. The penalty
+# that rules such plans out would in turn set off JIT where there is no index.
+_PLANNER_SETTINGS = {"enable_seqscan": "off", "jit": "off"}
+
 _WORTH_RETRYING = (
     OSError,
     EOFError,
@@ -147,6 +151,7 @@ class Database:
                 reset=_keep_state,
                 # A pooler's next server connection would not know a named statement.
                 statement_cache_size=0 if self.behind_pooler else 100,
+                server_settings=None if self.behind_pooler else _PLANNER_SETTINGS,
             )
 
     async def aclose(self) -> None:
