@@ -1,0 +1,46 @@
+import random
+
+import pytest
+
+from harness_replay.journal.dialect import NativeDialect
+from tests.fuzz.mutations import mutate
+from tests.fuzz.targets import SEAL, TARGETS
+
+ROUNDS = 150
+
+
+@pytest.fixture
+async def make_target(tmp_path):
+    made = []
+    yield lambda name: made.append(TARGETS[name](tmp_path)) or made[-1]
+    await made[0].closing.aclose()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+async def test_the_first_inputs_are_valid(make_target, name):
+    target = make_target(name)
+    inputs = await target.setup()
+    for data in inputs:
+        await target.feed(data)
+    assert target.outcomes["read whole"] >= len(inputs) - (name == "relay")
+
+
+@pytest.mark.parametrize("name", TARGETS)
+async def test_only_typed_errors_come_out(make_target, name):
+    target, rng = make_target(name), random.Random(name)
+    inputs = await target.setup()
+    for _ in range(ROUNDS):
+        await target.feed(mutate(rng.choice(inputs), rng))
+    assert 0 < target.outcomes["read whole"] < ROUNDS
+    if name in ("journal", "looprig"):
+        assert target.outcomes["ReplayReadError"]
+        assert target.outcomes["ReplayDecodeError"]  # So inputs get past the checksums.
+
+
+async def test_a_bug_inside_a_typed_error_is_noticed(make_target, monkeypatch):
+    target = make_target("journal")
+    offloaded = (await target.setup())[-1]
+    assert offloaded[0] & SEAL
+    monkeypatch.setattr(NativeDialect, "pointer", lambda *args: {}["missing"])
+    with pytest.raises(Exception, match="KeyError"):
+        await target.feed(offloaded)
