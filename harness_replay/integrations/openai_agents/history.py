@@ -69,6 +69,8 @@ class History(Notes):
 
     def fold_note(self, note: Note, turn_id: str | None) -> None:
         if isinstance(note, ItemsNote):
+            for text in note.items:
+                json.loads(text)  # Here, a failure can name its seq.
             self.entries += (Entry(text, note.shown_by, turn_id) for text in note.items)
             self.pauses.pop(turn_id, None)
             self.agents[turn_id] = note.agent

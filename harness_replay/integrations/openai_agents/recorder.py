@@ -66,7 +66,7 @@ class Recorder(RunHooks[Any]):
         # The ids of the calls whose next output is no result.
         self.errors: set[str] = set()
         self._hooks = hooks or RunHooks()
-        self._agent: str | None = None
+        self._agent = stored.agents.get(turn.id)
         self._approved: dict[tuple[str, str | None], Claim] = {}
         self._claims: list[Claim] = []
         self._running: dict[int, Claim] = {}

@@ -95,6 +95,7 @@ class _Run(AbstractCapability[Any]):
         # Prompts for the next request, which Pydantic AI itself does not know of.
         self._prompts: list[ai.ModelRequestPart] = []
         self._supplied = DeferredToolResults()
+        self._output_call_id: str | None = None
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -106,7 +107,9 @@ class _Run(AbstractCapability[Any]):
         try:
             result = await handler()
             if self._begun:
-                await self._recorder.store(result.all_messages())
+                await self._recorder.store_end(
+                    result.all_messages(), result.output, self._output_call_id
+                )
         except BaseException as error:
             # Nothing is stored here: a failure is recovered from just as a crash is.
             if self._held is not None:
@@ -163,6 +166,8 @@ class _Run(AbstractCapability[Any]):
             async for event in events:
                 if token := _token_in(event):
                     self._recorder.turn.delta(token[0], channel=token[1])
+                elif isinstance(event, ai.FinalResultEvent):
+                    self._output_call_id = event.tool_call_id
                 yield event
 
     async def wrap_tool_execute(

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from pydantic_ai import messages as ai
 
 from harness_replay.errors import ReplayDecodeError
-from harness_replay.integrations.notes import UNKNOWN, Fate, Note, Notes
+from harness_replay.integrations.notes import Fate, Note, Notes
 from harness_replay.integrations.pydantic_ai import messages
 from harness_replay.integrations.splices import Splice, apply_splice
 from harness_replay.session.controller import Controller
@@ -80,6 +80,6 @@ class History(Notes):
     def key_of(self, call_id: str, stem: str) -> str | None:
         return next((k for i, k in self.calls if i == call_id and k.startswith(stem)), None)
 
-    def fate_of(self, key: str | None) -> Fate:
+    def fate_of(self, key: str | None) -> Fate | None:
         fates = self.fates[self.calls_turn]
-        return UNKNOWN if key is None else fates.get(key + APPROVED) or fates.get(key, UNKNOWN)
+        return None if key is None else fates.get(key + APPROVED) or fates.get(key)

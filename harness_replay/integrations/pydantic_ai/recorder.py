@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 import anyio.to_thread
+from pydantic_ai import DeferredToolRequests, PendingModelResponse
 from pydantic_ai import messages as ai
 
 from harness_replay.events.messages import Message
 from harness_replay.integrations.approvals import free_key
+from harness_replay.integrations.notes import UNKNOWN
 from harness_replay.integrations.pydantic_ai import messages, tools
 from harness_replay.integrations.pydantic_ai.history import History, HistoryNote
 from harness_replay.integrations.splices import splice
@@ -23,25 +25,30 @@ def _results(history: Sequence[ai.ModelMessage]) -> list[ai.ToolReturnPart]:
     return [p for request in requests for p in request.parts if isinstance(p, ai.ToolReturnPart)]
 
 
+def _unanswered(history: Sequence[ai.ModelMessage]) -> list[ai.ToolCallPart]:
+    for place in reversed(range(len(history))):
+        if isinstance(response := history[place], ai.ModelResponse):
+            answered = {part.tool_call_id for part in _results(history[place:])}
+            return [call for call in response.tool_calls if call.tool_call_id not in answered]
+    return []
+
+
+def _with_results(
+    history: list[ai.ModelMessage], parts: list[ai.ModelRequestPart]
+) -> list[ai.ModelMessage]:
+    parts.sort(key=lambda part: not isinstance(part, ai.ToolReturnPart))
+    return [*history, ai.ModelRequest(parts)] if parts else history
+
+
 def with_every_call_answered(
     history: list[ai.ModelMessage], stored: History
 ) -> list[ai.ModelMessage]:
     """Close the calls that an earlier turn left open, with what is known of each."""
-    response = last_response(history)
-    if response is None:
-        return history
-    place = next(n for n in reversed(range(len(history))) if history[n] is response)
-    answered = {part.tool_call_id for part in _results(history[place:])}
-    parts = [
-        part
-        for call in response.tool_calls
-        if call.tool_call_id not in answered
-        for part in tools.stand_in(
-            call, stored.fate_of(stored.key_of(call.tool_call_id, tools.stem_of(call)))
-        )
-    ]
-    parts.sort(key=lambda part: not isinstance(part, ai.ToolReturnPart))
-    return [*history, ai.ModelRequest(parts)] if parts else history
+    parts: list[ai.ModelRequestPart] = []
+    for call in _unanswered(history):
+        fate = stored.fate_of(stored.key_of(call.tool_call_id, tools.stem_of(call)))
+        parts += tools.stand_in(call, fate or UNKNOWN)
+    return _with_results(history, parts)
 
 
 class Recorder:
@@ -65,6 +72,25 @@ class Recorder:
         async with self._lock:
             if self.responded:
                 await self._store(list(history))
+
+    async def store_end(
+        self, history: list[ai.ModelMessage], output: object, output_call_id: str | None
+    ) -> None:
+        """`run_stream` shows no hook the results of its last calls, so they are rebuilt here."""
+        await self.store(history)
+        waiting = set()
+        if isinstance(output, DeferredToolRequests):
+            waiting = {call.tool_call_id for call in (*output.calls, *output.approvals)}
+        parts: list[ai.ModelRequestPart] = []
+        for call in _unanswered(history):
+            if call.tool_call_id in waiting or isinstance(output, PendingModelResponse):
+                continue
+            if fate := self._stored.fate_of(self.key_of(call)):
+                parts += tools.stand_in(call, fate)
+            else:
+                parts.append(tools.after_the_end(call, call.tool_call_id == output_call_id))
+        if parts:
+            await self.store(_with_results(history, parts))
 
     def key_of(self, call: ai.ToolCallPart) -> str:
         """A call that is in no response, as when one tool calls another, gets a new key."""

@@ -71,6 +71,19 @@ def stand_in(call: ai.ToolCallPart, fate: Fate) -> list[ai.ModelRequestPart]:
     return [part]
 
 
+def after_the_end(call: ai.ToolCallPart, is_output: bool) -> ai.ToolReturnPart:
+    """The result of a call that came with the final answer, and that no tool ran for."""
+    part = ai.ToolReturnPart(
+        call.tool_name,
+        "Final result processed.",
+        call.tool_call_id,
+        ui_visibility=call.ui_visibility,
+    )
+    if not is_output:
+        part.content, part.outcome = "Not run: the run had its final result.", "skipped"
+    return part
+
+
 def _stored(call: ai.ToolCallPart, result: Any) -> dict[str, Any]:
     whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
     parts: list[ai.ModelRequestPart] = [
