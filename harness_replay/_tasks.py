@@ -19,10 +19,15 @@ log = logging.getLogger("harness_replay")
 _running: set[asyncio.Task[Any]] = set()
 
 
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    """A done callback. Its waiter may have left, which is no reason for asyncio to complain."""
+    if not future.cancelled():
+        future.exception()
+
+
 def _forget(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
-    if not task.cancelled():
-        task.exception()  # Its waiter may have left; that is no reason for asyncio to complain.
+    ignore_outcome(task)
 
 
 def _report(task: asyncio.Task[Any]) -> None:

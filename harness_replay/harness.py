@@ -14,7 +14,7 @@ from harness_replay.adapter.stream import EventStream
 from harness_replay.adapter.watch import Watches
 from harness_replay.errors import StoreClosedError
 from harness_replay.events.base import Delivery, Event
-from harness_replay.events.registry import Registry
+from harness_replay.events.registry import registry_of
 from harness_replay.events.transcript import Transcript
 from harness_replay.events.types import Gate, GateResolved
 from harness_replay.journal.backend import Backend, Reader
@@ -190,7 +190,7 @@ def connect(
     """
     if unknown not in ("raise", "keep"):
         raise ValueError("unknown must be 'raise' or 'keep'")
-    registry, bounds = Registry(events), limits or Limits()
+    registry, bounds = registry_of(events), limits or Limits()
     kind = _kind_of(target)
     if kind != "postgres" and (schema, listen_url) != (None, None):
         raise ValueError("schema and listen_url apply to PostgreSQL only")

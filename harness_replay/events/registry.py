@@ -1,5 +1,6 @@
 """The event classes that one store knows."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, Union
 
@@ -27,6 +28,19 @@ class _Header(msgspec.Struct):
 _header_decoder = msgspec.json.Decoder(_Header)
 
 
+def registry_of(classes: Iterable[type[Event]]) -> "Registry":
+    classes = tuple(classes)
+    for cls in classes:
+        if not (isinstance(cls, type) and issubclass(cls, Event)):
+            raise TypeError(f"{cls!r} is not a subclass of Event or EphemeralEvent")
+    return _cached_registry(classes)
+
+
+@functools.lru_cache(maxsize=16)  # Building its decoders costs more than opening a store.
+def _cached_registry(classes: tuple[type[Event], ...]) -> "Registry":
+    return Registry(classes)
+
+
 class Registry:
     def __init__(self, classes: Iterable[type[Event]] = ()) -> None:
         self._by_tag: dict[object, type[Event]] = {c.__struct_config__.tag: c for c in BUILT_IN}
@@ -38,8 +52,6 @@ class Registry:
         self.decoders = {cls: msgspec.json.Decoder(cls) for cls in self.classes}
 
     def _add(self, cls: type[Event]) -> None:
-        if not (isinstance(cls, type) and issubclass(cls, Event)):
-            raise TypeError(f"{cls!r} is not a subclass of Event or EphemeralEvent")
         config = cls.__struct_config__
         if self._by_tag.get(config.tag) is cls:
             return

@@ -1,5 +1,6 @@
 """Which records a cursor yields, and in what shape."""
 
+import functools
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -23,11 +24,7 @@ class Decoders:
     def __init__(self, registry: Registry, dialect: Dialect) -> None:
         self.registry = registry
         self.dialect = dialect
-        self.event_line: Any = _line_type("event", registry.durable_union)
-        lines: Any = self.event_line
-        for kind, body in PRIVATE_KINDS.items():
-            lines |= _line_type(kind, body)
-        self._lines = msgspec.json.Decoder(lines)
+        self.event_line, self._lines = _line_decoder(registry)
 
     def lines(self, data: bytes | memoryview, first: int) -> list[Any] | None:
         """Decode many lines in one call. None if any of them needs a closer look."""
@@ -37,6 +34,16 @@ class Decoders:
             return None
         in_order = [line.seq for line in lines] == list(range(first, first + len(lines)))
         return lines if in_order and lines else None
+
+
+@functools.lru_cache(maxsize=16)
+def _line_decoder(registry: Registry) -> tuple[type, msgspec.json.Decoder[Any]]:
+    """The type of an event's line, and a decoder for every kind of line but pointers."""
+    event_line = _line_type("event", registry.durable_union)
+    lines: Any = event_line
+    for kind, body in PRIVATE_KINDS.items():
+        lines |= _line_type(kind, body)
+    return event_line, msgspec.json.Decoder(lines)
 
 
 def _line_type(kind: str, body: Any) -> type:
@@ -82,11 +89,12 @@ class View(Generic[T]):
 
 class EventView(View[Delivery]):
     def from_lines(self, lines: list[Any]) -> list[Delivery]:
-        event_line, shows = self.decoders.event_line, self._shows
+        event_line, shows, all_loops = self.decoders.event_line, self._shows, self._loop_id is None
         return [
             _new_tuple(Delivery, (line.body, line.seq))
             for line in lines
-            if type(line) is event_line and shows(line.body)
+            if type(line) is event_line
+            and ((all_loops and line.body.visibility == "public") or shows(line.body))
         ]
 
     def _shape(self, envelope: Envelope, record: Any, seq: int) -> Delivery:

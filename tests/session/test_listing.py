@@ -1,3 +1,5 @@
+import asyncio
+
 import harness_replay as hr
 from tests.support.events import Note
 
@@ -45,3 +47,12 @@ async def test_a_gate_in_a_once_idle_session_is_found(shared_target, connect):
     assert await reader.open_gates() == []
     gate = await (await writer.session("chat")).open_gate("k", "Go?")
     assert await reader.open_gates() == [gate]
+
+
+async def test_a_later_page_has_sessions_that_were_made_since(shared_target, connect):
+    writer, reader = await connect(shared_target), await connect(shared_target)
+    await (await writer.session("a")).aclose()
+    await asyncio.sleep(0.06)  # Until a listing of the directory may be kept.
+    assert [info.id for info in await reader.sessions()] == ["a"]
+    await (await writer.session("b")).aclose()
+    assert [info.id for info in await reader.sessions(after="a")] == ["b"]

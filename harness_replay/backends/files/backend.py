@@ -70,6 +70,7 @@ class FileBackend:
     def __init__(self, threads: Threads, layout: Layout) -> None:
         self._threads = threads
         self._layout = layout
+        self._pages = catalog.Pages(layout)
         self._leases: dict[str, FileLease] = {}
         self.relay = SocketRelay(threads, layout.root)
 
@@ -104,7 +105,7 @@ class FileBackend:
             raise
 
     async def session_ids(self, *, after: str | None, limit: int, recent: bool) -> list[str]:
-        return await self._run(catalog.session_ids, self._layout, after, limit, recent)
+        return await self._run(self._pages.page, after, limit, recent)
 
     async def unsettled_ids(self) -> list[str]:
         return await self._run(catalog.unsettled_ids, self._layout)

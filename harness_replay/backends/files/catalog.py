@@ -1,7 +1,9 @@
 """What can be said of sessions without reading their records. Blocking."""
 
+import bisect
 import contextlib
 import os
+import time
 from collections.abc import Collection, Iterable
 
 from harness_replay._tasks import log
@@ -18,9 +20,12 @@ from harness_replay.backends.files.layout import (
 )
 from harness_replay.backends.files.staging import version_of
 from harness_replay.backends.files.tail import read_tail
-from harness_replay.backends.paging import page_of_ids
 from harness_replay.errors import ReplayError
 from harness_replay.journal.backend import Checkpoint, Head
+
+_KEEP_ORDER_SECONDS = 30.0
+_FINE_TICK_NS = 50_000_000
+_COARSE_TICK_NS = 2_000_000_000
 
 
 def _stems(directory: str, suffix: str) -> set[str]:
@@ -45,13 +50,51 @@ def _ids_by_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:
     return {name: found for name in names if (found := _id_of(layout, name)) is not None}
 
 
-def session_ids(layout: Layout, after: str | None, limit: int, recent: bool) -> list[str]:
-    written_at = {}
-    for name, session_id in _ids_by_name(layout, _stems(layout.sessions, JOURNAL_SUFFIX)).items():
-        with contextlib.suppress(FileNotFoundError):
-            path = f"{layout.sessions}/{name}{JOURNAL_SUFFIX}"
-            written_at[session_id] = os.stat(path).st_mtime_ns if recent else 0
-    return page_of_ids(written_at, after=after, limit=limit, recent=recent)
+class Pages:
+    """Pages of session ids. A listing is kept, or each page would cost the whole directory."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._by_id: tuple[int | None, list[str]] = (None, [])
+        self._by_time: tuple[float, list[str], dict[str, int]] = (0.0, [], {})
+
+    def page(self, after: str | None, limit: int, recent: bool) -> list[str]:
+        if recent:
+            listed_at, ids, places = self._by_time
+            # Whatever was written since belongs before `after`, so an earlier order can go on.
+            if after not in places or time.monotonic() - listed_at > _KEEP_ORDER_SECONDS:
+                _, ids, places = self._by_time = self._list_by_time()
+            start = 0 if after is None else places.get(after, -1) + 1
+        else:
+            ids = self._list_by_id()
+            start = 0 if after is None else bisect.bisect_right(ids, after)
+        return ids[start : start + limit]
+
+    def _list_by_id(self) -> list[str]:
+        try:
+            changed_at = os.stat(self._layout.sessions).st_ctime_ns
+        except FileNotFoundError:
+            return []
+        version, ids = self._by_id
+        if version != changed_at:
+            # Within one tick of the file system's clock, a later change would leave no trace.
+            tick = _FINE_TICK_NS if changed_at % 10**9 else _COARSE_TICK_NS
+            settled = time.time_ns() - changed_at > tick
+            names = _stems(self._layout.sessions, JOURNAL_SUFFIX)
+            found = _ids_by_name(self._layout, names)
+            ids = sorted(found.values())
+            headless = any(HASHED_MARK in name for name in names - found.keys())
+            self._by_id = changed_at if settled and not headless else None, ids
+        return ids
+
+    def _list_by_time(self) -> tuple[float, list[str], dict[str, int]]:
+        written = []
+        for session_id in self._list_by_id():
+            with contextlib.suppress(FileNotFoundError):
+                path = f"{self._layout.sessions}/{file_name(session_id)}{JOURNAL_SUFFIX}"
+                written.append((-os.stat(path).st_mtime_ns, session_id))
+        ids = [session_id for _, session_id in sorted(written)]
+        return time.monotonic(), ids, {session_id: n for n, session_id in enumerate(ids)}
 
 
 def unsettled_ids(layout: Layout) -> list[str]:

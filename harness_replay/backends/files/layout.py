@@ -1,5 +1,6 @@
 """Where a store keeps things."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -41,23 +42,23 @@ class Layout:
 
     def prepare(self, *, read_only: bool) -> None:
         """Check that the root is a store, making it one if that is allowed."""
-        exists = os.path.isdir(self.sessions)
-        if exists and read_only:
+        if os.path.isdir(self.sessions):
             return
-        if not exists and os.path.isdir(f"{self.root}/streams"):
+        if os.path.isdir(f"{self.root}/streams"):
             raise StoreError(f"{self.root!r} is a looprig store; put 'looprig:' before its path")
         if read_only:
             if os.path.isdir(self.root) and not os.listdir(self.root):
                 return
             raise StoreError(f"there is no store at {self.root!r}; check the path")
-        # Also when they exist: whoever made them may not have lived to sync them.
-        os.makedirs(os.path.dirname(self.root), exist_ok=True)
-        try:
-            disk.make_directory(self.root)
-        except PermissionError:  # The parent may be closed to us.
-            if not os.path.isdir(self.root):
-                raise
-        disk.make_directory(self.sessions)
+        os.makedirs(self.root, 0o700, exist_ok=True)
+        os.makedirs(self.sessions, 0o700, exist_ok=True)
+
+    def sync_way_to_journals(self) -> None:
+        """For each new journal: whoever made the directories may not have lived to sync them."""
+        disk.sync_directory(self.sessions)
+        disk.sync_directory(self.root)
+        with contextlib.suppress(PermissionError):  # The parent may be closed to us.
+            disk.sync_directory(os.path.dirname(self.root))
 
 
 class SessionFiles:

@@ -56,7 +56,7 @@ class Appender:
         if unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
             file.write_again(tail.synced if tail.seq else 0)
         if not tail.seq:
-            disk.sync_directory(files.layout.sessions)
+            files.layout.sync_way_to_journals()
         self.tail = tail
         self.index = IdIndex.load(files, file, tail)
         self._closing = file.closing_before(tail.end)

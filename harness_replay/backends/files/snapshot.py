@@ -1,7 +1,9 @@
 """Reading pages of a journal, with no lease."""
 
+import asyncio
 import errno
 
+from harness_replay import _tasks
 from harness_replay.backends.files import disk, lines
 from harness_replay.backends.files.journal_file import BLOCK_BYTES, JournalFile, damage
 from harness_replay.backends.files.layout import SessionFiles
@@ -47,9 +49,19 @@ class FileSnapshot:
         self.fault = damage(files.session_id, tail.seq + 1, tail.end) if tail.damaged else None
         # The seq after the last page and its offset, which spare a reader the search.
         self._following = (1, tail.start)
+        # For a long read, a thread fetches and checks the next page while the caller decodes.
+        self._ahead: dict[int, asyncio.Future[bytes]] = {}
+        self._pages_read = 0
 
     async def read(self, first: int, last: int) -> bytes:
-        return await self._threads.run(self._read, first, last)
+        if first not in self._ahead:
+            self._ahead = {first: self._threads.run(self._read, first, last)}
+        page = await self._ahead.pop(first)
+        self._pages_read += 1
+        if self._pages_read > 1 and (following := self._following[0]) <= last:
+            ahead = self._ahead[following] = self._threads.run(self._read, following, last)
+            ahead.add_done_callback(_tasks.ignore_outcome)
+        return page
 
     def _read(self, first: int, last: int) -> bytes:
         tail = self._tail
