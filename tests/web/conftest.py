@@ -1,0 +1,104 @@
+import asyncio
+import contextlib
+import socket
+
+import pytest
+import uvicorn
+
+from harness_replay.web import WebLimits, create_app
+from tests.support.postgres import free_port
+from tests.web.agents import Agent
+from tests.web.server import anyone
+from tests.web.support import Process, client_for, eventually
+
+
+class _QuietServer(uvicorn.Server):
+    capture_signals = staticmethod(contextlib.nullcontext)
+
+
+@pytest.fixture
+def agent(tmp_path):
+    return Agent(tmp_path / "agent")
+
+
+@pytest.fixture
+async def host(connect):
+    """`await host(app)` runs uvicorn in this process, and gives a client for it."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def run(app):
+            listener = socket.create_server(("127.0.0.1", 0))
+            config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1)
+            server = _QuietServer(config)
+            serving = asyncio.create_task(server.serve([listener]))
+
+            async def stop():
+                server.should_exit = True
+                await serving
+
+            stack.push_async_callback(stop)
+            await eventually(lambda: server.started)
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            return await stack.enter_async_context(client_for(url))
+
+        yield run
+
+
+@pytest.fixture
+def serve(host, agent):
+    """`await serve(harness, option=value, limit=value)` gives a client for `create_app`."""
+
+    async def run(harness, **options):
+        limits = {
+            name: options.pop(name) for name in WebLimits.__struct_fields__ if name in options
+        }
+        options = {"authorize": anyone, "agent": agent, "limits": WebLimits(**limits), **options}
+        return await host(create_app(harness, **options))
+
+    return run
+
+
+@pytest.fixture
+async def memory(connect):
+    return await connect("memory:")
+
+
+@pytest.fixture
+async def launch(tmp_path):
+    """`await launch(arguments_for_port)` starts a Python process, with `.client` for it."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def run(arguments, prefix="", env=None):
+            port = free_port()
+            process = Process(arguments(port), port, tmp_path / f"{port}.log", prefix, env)
+            stack.callback(process.kill)
+            process.client = await stack.enter_async_context(client_for(process.url))
+            return await process.start()
+
+        yield run
+
+
+@pytest.fixture
+def worker(shared_target, launch, agent):
+    """`await worker()` starts one more uvicorn process on the test's store."""
+
+    async def run(send_seconds=30, resume_seconds=0.2):
+        module = ["-m", "tests.web.server", shared_target, agent.folder]
+        return await launch(lambda port: [*module, port, send_seconds, resume_seconds], "/api")
+
+    return run
+
+
+@pytest.fixture
+def viewer(launch, tmp_path):
+    """`await viewer(store, *flags)` runs `harness-replay serve`. `.link` is what it printed."""
+
+    async def run(store, *flags):
+        home = {"HOME": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path / "config")}
+        command = ["-m", "harness_replay", "serve", store, *flags, "--port"]
+        process = await launch(lambda port: [*command, port], env=home)
+        process.link = (await eventually(lambda: process.log.read_text().split()))[0]
+        process.token = process.link.partition("token=")[2]
+        return process
+
+    return run
