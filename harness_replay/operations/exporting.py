@@ -1,8 +1,8 @@
 """One session, to one file."""
 
+import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from typing import BinaryIO
 
 import aiofiles
@@ -12,6 +12,7 @@ from anyio.to_thread import run_sync
 from harness_replay import _tasks
 from harness_replay._ids import Id, new_id, session_id_text
 from harness_replay.backends.files import disk
+from harness_replay.backends.files.lines import HEADER_START
 from harness_replay.errors import StoreError
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import whole_line
@@ -54,7 +55,7 @@ async def export_session(
     return snapshot.tip
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def _writing(path: str | os.PathLike[str] | BinaryIO) -> AsyncIterator[Write]:
     if not isinstance(path, (str, os.PathLike)):
         yield lambda data: run_sync(path.write, data)
@@ -82,6 +83,9 @@ class _Draft:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._final = os.path.realpath(path)
+        with contextlib.suppress(FileNotFoundError), open(self._final, "rb") as older:
+            if older.read(len(HEADER_START)) == HEADER_START:
+                raise FileExistsError("it is a session's journal; choose another file")
         self._path = os.path.join(os.path.dirname(self._final), f".{new_id()}.partial")
         self.file = os.fdopen(
             os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"

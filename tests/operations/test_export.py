@@ -75,6 +75,14 @@ async def test_a_path_that_cannot_be_written_is_a_typed_error(memory, tmp_path):
             await export_session(memory, "chat", path)
 
 
+async def test_a_journal_is_never_replaced(connect, tmp_path):
+    harness = await connect(tmp_path)
+    await add_batches(harness, 1)
+    with pytest.raises(hr.StoreError, match="a session's journal"):
+        await export_session(harness, "chat", tmp_path / "sessions/chat.jsonl")
+    assert await harness.store.tip("chat") == 4
+
+
 async def test_a_pipe_and_a_link_are_written_through(memory, tmp_path):
     await converse(memory)
     os.mkfifo(pipe := tmp_path / "pipe")
