@@ -53,7 +53,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy --strict on the source, and the direction of its imports."""
     _install(session, "lint")
-    session.run("mypy", "--strict", "harness_replay")
+    session.run("mypy", "--strict")
     session.run("lint-imports")
 
 

@@ -43,6 +43,7 @@ from harness_replay.errors import (
 )
 from harness_replay.events.base import Delivery, EphemeralEvent, Event, UnknownEvent
 from harness_replay.events.messages import (
+    Block,
     MediaBlock,
     Message,
     TextBlock,
@@ -79,9 +80,10 @@ from harness_replay.journal.records import (
     EventRecord,
     FenceRecord,
     GatePreparedRecord,
+    Record,
 )
 from harness_replay.journal.requests import ReplayRequest, StartPos, StoreReplayRequest
-from harness_replay.journal.store import Store
+from harness_replay.journal.store import Replayer, Store
 from harness_replay.limits import Limits
 from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.session.listing import ResumableTurn, SessionInfo
@@ -93,6 +95,7 @@ __all__ = [
     "BlobIntegrityError",
     "BlobPointerIDMismatchError",
     "BlobUnavailableError",
+    "Block",
     "CommandRecord",
     "Delivery",
     "DraftDiscarded",
@@ -127,6 +130,7 @@ __all__ = [
     "NothingToResumeError",
     "OutcomeUnknownError",
     "ReadOnlyError",
+    "Record",
     "RecordCursor",
     "ReplayDecodeError",
     "ReplayError",
@@ -134,6 +138,7 @@ __all__ = [
     "ReplayOpener",
     "ReplayReadError",
     "ReplayRequest",
+    "Replayer",
     "ResumableTurn",
     "Session",
     "SessionClosedError",

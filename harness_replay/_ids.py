@@ -1,4 +1,4 @@
-"""Making and checking ids and positions."""
+"""Making and checking ids, positions and other arguments."""
 
 import hashlib
 import os
@@ -60,6 +60,12 @@ def loop_to_read(value: Id | None) -> str | None:
     """The loop that a view is narrowed to; None for all of them."""
     text = optional_id(value)
     return None if text == _NIL else text
+
+
+def check_type(value: object, kind: type, what: str) -> None:
+    """None passes."""
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
 
 
 def checked_seq(value: int, what: str) -> int:

@@ -1,12 +1,14 @@
 """Tasks that the library owns, so that a caller's cancellation cannot cut their work short.
 
 An anyio shield does not stop `Task.cancel()` or `asyncio.timeout`. A task of our own does.
+Even those are cancelled when a program shuts down, and must then leave the store whole.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -66,6 +68,14 @@ async def cleanup(task: asyncio.Future[T]) -> T:
     return task.result()
 
 
+async def uninterrupted(future: asyncio.Future[T]) -> T:
+    """For an owned task that waits for a thread, which no cancellation would stop."""
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait((future,))
+    return future.result()
+
+
 async def stop(task: asyncio.Task[Any] | None) -> None:
     """Cancel a task and wait until it has gone."""
     if task is not None and not task.done():
@@ -92,6 +102,11 @@ class Doorbell:
         return self._event.wait()
 
 
+class _Child(NamedTuple):
+    run: Callable[[], Awaitable[None]]
+    on_end: Callable[[], None]
+
+
 class Host:
     """An anyio task group inside a private task, so that any task may start children in it.
 
@@ -99,41 +114,53 @@ class Host:
     """
 
     def __init__(self) -> None:
-        self._queued: list[Callable[[], Awaitable[None]]] = []
+        self._queued: list[_Child] = []
+        self._children: dict[_Child, None] = {}
         self._group: TaskGroup | None = None
         self._task: asyncio.Task[None] | None = None
-        self._children = 0
 
-    def start_soon(self, child: Callable[[], Awaitable[None]]) -> None:
+    def start_soon(self, run: Callable[[], Awaitable[None]], on_end: Callable[[], None]) -> None:
+        """`on_end` is called even if the child is cancelled before it begins."""
         if self._group is not None and self._children:
-            self._adopt(self._group, child)
+            self._adopt(self._group, _Child(run, on_end))
             return
-        self._queued.append(child)
+        self._queued.append(_Child(run, on_end))
         if self._task is None:
-            self._task = background(self._run())
+            self._start()
 
     async def join(self) -> None:
-        if self._task is not None:
-            await result_of(self._task)
+        while self._task is not None:
+            await asyncio.wait((self._task,))
 
-    def _adopt(self, group: TaskGroup, child: Callable[[], Awaitable[None]]) -> None:
-        async def counted() -> None:
+    def _start(self) -> None:
+        self._task = background(self._run())
+        self._task.add_done_callback(self._ended)
+
+    def _adopt(self, group: TaskGroup, child: _Child) -> None:
+        async def run() -> None:
             try:
-                await child()
+                await child.run()
             finally:
-                self._children -= 1
+                del self._children[child]
+                child.on_end()
 
-        self._children += 1
-        group.start_soon(counted)
+        self._children[child] = None
+        group.start_soon(run)
 
     async def _run(self) -> None:
         try:
-            while self._queued:
-                async with anyio.create_task_group() as self._group:
-                    while self._queued:
-                        self._adopt(self._group, self._queued.pop())
+            async with anyio.create_task_group() as self._group:
+                while self._queued:
+                    self._adopt(self._group, self._queued.pop())
         finally:
-            self._group = self._task = None
+            self._group = None
+
+    def _ended(self, _: object) -> None:
+        self._task = None
+        while self._children:
+            self._children.popitem()[0].on_end()
+        if self._queued:
+            self._start()
 
 
 class _Closable(Protocol):

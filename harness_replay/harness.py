@@ -8,7 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, Self
 
 from harness_replay import _tasks
-from harness_replay._ids import Id, checked_seq, loop_to_read, optional_id, session_id_text
+from harness_replay._ids import (
+    Id,
+    check_type,
+    checked_seq,
+    loop_to_read,
+    optional_id,
+    session_id_text,
+)
 from harness_replay._tasks import Opening
 from harness_replay.adapter.stream import EventStream
 from harness_replay.adapter.watch import Watches
@@ -190,6 +197,7 @@ def connect(
     """
     if unknown not in ("raise", "keep"):
         raise ValueError("unknown must be 'raise' or 'keep'")
+    check_type(limits, Limits, "limits")
     registry, bounds = registry_of(events), limits or Limits()
     kind = _kind_of(target)
     if kind != "postgres" and (schema, listen_url) != (None, None):

@@ -12,6 +12,7 @@ import anyio
 import anyio.lowlevel
 
 from harness_replay import _tasks
+from harness_replay._ids import check_type
 from harness_replay._tasks import log
 from harness_replay.adapter.repair import Repair
 from harness_replay.errors import HarnessError, ReplayReadError
@@ -123,6 +124,7 @@ class EventStream:
         self._opener = opener
         self._from_tip = position is None
         self._repair = Repair(session_id, position or 0)
+        check_type(event_filter, EventFilter, "a filter")
         self._filter = event_filter
         self._fold = fold
         self._subscription: Subscription | None = None
@@ -131,6 +133,7 @@ class EventStream:
         self._due: deque[Delivery] = deque()
         # Set from when a repair is asked for until its child has gone.
         self._child: anyio.CancelScope | None = None
+        self._repaired = False
         self._changed = _tasks.Doorbell()
         self._error: HarnessError | None = None
         self._ended = False
@@ -268,22 +271,31 @@ class EventStream:
             self._subscription._close()
             self._subscription = None
         self._child = anyio.CancelScope()
-        self._host.start_soon(self._run_repair)
+        self._repaired = False
+        self._host.start_soon(self._run_repair, self._repair_ended)
 
     async def _run_repair(self) -> None:
         try:
             with self._child or anyio.CancelScope():
                 if not self._ended:
                     await self._subscribe_then_replay()
+                    self._repaired = True
         except HarnessError as error:
-            if not self._ended:
-                # Parked behind the events that were read before it.
-                self._error = error
-                if self._subscription is not None:
-                    self._subscription._close()
-        finally:
-            self._child = None
-            self._changed.ring()
+            self._fail(error)
+
+    def _repair_ended(self) -> None:
+        if not self._repaired and self._error is None:
+            message = f"the replay of session {self._session_id!r} was cancelled; read it again"
+            self._fail(ReplayReadError(message, session_id=self._session_id))
+        self._child = None
+        self._changed.ring()
+
+    def _fail(self, error: HarnessError) -> None:
+        """The error waits behind the events that were read before it."""
+        if not self._ended:
+            self._error = error
+            if self._subscription is not None:
+                self._subscription._close()
 
     async def _subscribe_then_replay(self) -> None:
         subscription = await self._source.subscribe(self)

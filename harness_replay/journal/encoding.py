@@ -143,7 +143,7 @@ class Encoder:
                 f"it nests deeper than {limits.nesting_levels} levels; "
                 "flatten it, or raise Limits.nesting_levels",
             ) from None
-        except CODEC_ERRORS as error:
+        except (*CODEC_ERRORS, AssertionError) as error:
             raise self._refusal(
                 value, f"it could not be replayed ({error}); correct that field"
             ) from error
@@ -155,7 +155,9 @@ class Encoder:
 
 
 async def sha256_of(data: bytes) -> str:
-    return await anyio.to_thread.run_sync(lambda: hashlib.sha256(data).hexdigest())
+    # Not the default limiter: the application's threads may hold all of it, waiting for us.
+    digest = await anyio.to_thread.run_sync(hashlib.sha256, data, limiter=anyio.CapacityLimiter(1))
+    return digest.hexdigest()
 
 
 async def offload(entry: Entry, sink: Lease | Staging) -> Entry:

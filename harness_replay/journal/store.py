@@ -1,11 +1,11 @@
 """Replay: the three views of a store's journals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
-from harness_replay._ids import Id, id_text, loop_to_read, session_id_text
+from harness_replay._ids import Id, check_type, id_text, loop_to_read, session_id_text
 from harness_replay.errors import FollowUnsupportedError, ReadOnlyError, StoreClosedError
-from harness_replay.events.base import Event
+from harness_replay.events.base import Event, Visibility
 from harness_replay.events.registry import Registry
 from harness_replay.journal.backend import Backend, Reader, Snapshot
 from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
@@ -66,7 +66,13 @@ class Journals:
         loop_id: str | None = None,
         snapshot: Snapshot | None = None,
     ) -> EventCursor:
-        shape = EventView(self._decoders, view, keep_unknown=self.keep_unknown, loop_id=loop_id)
+        shape = EventView(
+            self._decoders,
+            view,
+            keep_unknown=self.keep_unknown,
+            loop_id=loop_id,
+            opaque=["internal"] if view == "public" else (),
+        )
         return EventCursor(self.reader, session_id, shape, first, last, snapshot)
 
     def records(
@@ -75,11 +81,11 @@ class Journals:
         first: int,
         last: int = MAX_SEQ,
         *,
-        keep_unknown: bool = True,
+        opaque: Collection[Visibility] = ("public", "internal"),
         snapshot: Snapshot | None = None,
     ) -> RecordCursor:
         """By default lenient: our own bookkeeping must not depend on an application's classes."""
-        shape = RecordView(self._decoders, "records", keep_unknown=keep_unknown)
+        shape = RecordView(self._decoders, "records", keep_unknown=self.keep_unknown, opaque=opaque)
         return RecordCursor(self.reader, session_id, shape, first, last, snapshot)
 
     def stored(
@@ -116,6 +122,7 @@ class Replayer(Generic[C]):
         request: StoreReplayRequest | None,
         make_cursor: Callable[[str, int, str | None, Snapshot], C],
     ) -> None:
+        check_type(request, StoreReplayRequest, "an opener's request")
         self._journals = journals
         self._session_id = session_id_text(session_id)
         self._from_seq = request.from_seq if request else 0
@@ -123,6 +130,7 @@ class Replayer(Generic[C]):
 
     async def open(self, request: ReplayRequest | None = None) -> C:
         """Pin the tip and give a cursor. If cancelled, nothing is left open."""
+        check_type(request, ReplayRequest, "a replayer's request")
         request = request or ReplayRequest()
         session_id = self._session_id
         if request.session_id is not None and id_text(request.session_id) != session_id:
@@ -166,8 +174,7 @@ class Store:
         journals = self._journals
 
         def make(session: str, first: int, _: str | None, snapshot: Snapshot) -> RecordCursor:
-            keep_unknown = journals.keep_unknown
-            return journals.records(session, first, keep_unknown=keep_unknown, snapshot=snapshot)
+            return journals.records(session, first, opaque=(), snapshot=snapshot)
 
         return Replayer(journals, session_id, request, make)
 

@@ -1,14 +1,15 @@
 """Which records a cursor yields, and in what shape."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from harness_replay.events.base import Delivery, Event
-from harness_replay.events.registry import Registry
+from harness_replay.events.base import Delivery, Event, Visibility
+from harness_replay.events.registry import Registry, registry_of
 from harness_replay.journal.backend import Dialect, Envelope
-from harness_replay.journal.dialect import PRIVATE_KINDS
+from harness_replay.journal.dialect import NATIVE, PRIVATE_KINDS
 from harness_replay.journal.encoding import CODEC_ERRORS
 from harness_replay.journal.records import EventRecord, Record, RecordDelivery, StoredRecord
 
@@ -37,7 +38,7 @@ class Decoders:
 
 
 @functools.lru_cache(maxsize=16)
-def _line_decoder(registry: Registry) -> tuple[type, msgspec.json.Decoder[Any]]:
+def _line_decoder(registry: Registry) -> tuple[Any, msgspec.json.Decoder[Any]]:
     """The type of an event's line, and a decoder for every kind of line but pointers."""
     event_line = _line_type("event", registry.durable_union)
     lines: Any = event_line
@@ -56,8 +57,16 @@ class View(Generic[T]):
     takes_lines = True
 
     def __init__(
-        self, decoders: Decoders, name: ViewName, *, keep_unknown: bool, loop_id: str | None = None
+        self,
+        decoders: Decoders,
+        name: ViewName,
+        *,
+        keep_unknown: bool,
+        loop_id: str | None = None,
+        opaque: Collection[Visibility] = (),
     ) -> None:
+        """`opaque` names the events that the reader can do without the application's class for."""
+        self._opaque = opaque
         self.decoders = decoders
         self._name = name
         self._keep_unknown = keep_unknown
@@ -69,9 +78,15 @@ class View(Generic[T]):
     def from_envelope(self, envelope: Envelope, seq: int) -> T | None:
         if envelope.kind != "event" and self._name != "records":
             return None
-        record = self.decoders.dialect.record(
-            envelope, self.decoders.registry, keep_unknown=self._keep_unknown
-        )
+        dialect, registry = self.decoders.dialect, self.decoders.registry
+        try:
+            record = dialect.record(envelope, registry, keep_unknown=self._keep_unknown)
+        except CODEC_ERRORS:
+            if dialect is not NATIVE or not self._opaque:
+                raise
+            record = dialect.record(envelope, registry_of(()), keep_unknown=True)
+            if not (isinstance(record, EventRecord) and record.event.visibility in self._opaque):
+                raise
         if isinstance(record, EventRecord) and not self._shows(record.event):
             return None
         return self._shape(envelope, record, seq)

@@ -1,6 +1,7 @@
 """Group commit and idempotent appends, for the holder of a lease."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import msgspec
 
 from harness_replay import _tasks
 from harness_replay.errors import HarnessError, IdempotencyCollisionError, ReplayError, WriteError
+from harness_replay.events.base import Event
 from harness_replay.journal.backend import Entry, KnownIdsError, Lease
 from harness_replay.journal.encoding import Encoded, fingerprint, offload
 from harness_replay.journal.records import EventRecord, Record
@@ -36,11 +38,14 @@ class _Batch(NamedTuple):
             self.result.set_exception(error)
 
 
-def _content(record: Record, like: Record) -> bytes:
-    if isinstance(record, EventRecord) and isinstance(like, EventRecord):
-        event = msgspec.structs.replace(record.event, created_at=like.event.created_at)
-        return fingerprint(event)
-    return fingerprint(record)
+def _same_content(stored: Record, new: Record) -> bool:
+    first, again = (r.event if isinstance(r, EventRecord) else r for r in (stored, new))
+    if isinstance(first, Event) and isinstance(again, Event):
+        first = msgspec.structs.replace(first, created_at=again.created_at)
+    try:
+        return fingerprint(first) == fingerprint(again)
+    except TypeError:  # Keys or members that msgspec cannot sort.
+        return first == again
 
 
 class Writer:
@@ -82,19 +87,28 @@ class Writer:
         result = asyncio.get_running_loop().create_future()
         self._queue.append(_Batch(records, sum([len(record.body) for record in records]), result))
         if self._flushing is None:
-            self._flushing = _tasks.background(self._flush())
+            self._start_flush()
         return result
+
+    @property
+    def closed(self) -> bool:
+        return self._retired is not None
 
     async def finish_write(self) -> None:
         """Wait for the append that is under way, if there is one."""
         if self._flushing is not None:
             await self._group_ended.wait()
 
+    async def drain(self) -> None:
+        """Wait until nothing is queued. For owned tasks: it cannot be cancelled."""
+        while self._flushing is not None:
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._group_ended.wait()
+
     async def close(self, refusal: HarnessError) -> None:
         """Refuse further batches, and finish those that are queued."""
         self._retired = refusal
-        if self._flushing is not None:
-            await _tasks.result_of(self._flushing)
+        await self.drain()
 
     def fail(self, error: HarnessError) -> None:
         """End this writer. Nothing that is still queued is written."""
@@ -104,26 +118,35 @@ class Writer:
                 self._queue.popleft().fail(error)
             self._on_failure(error)
 
+    def _start_flush(self) -> None:
+        self._flushing = _tasks.background(self._flush())
+        self._flushing.add_done_callback(self._flush_ended)
+
+    def _flush_ended(self, task: object) -> None:
+        """Also called for a task that a shutdown cancelled before it began."""
+        if self._flushing is task:
+            self._flushing = None
+            if self._queue:
+                self._start_flush()
+            self._group_ended.ring()
+
     async def _flush(self) -> None:
-        group: list[_Batch] = []
-        try:
-            while self._queue:
-                group = self._take_group()
+        while self._queue:
+            group = self._take_group()
+            try:
                 await self._commit(group)
-                self._group_ended.ring()
                 if self._unsaved_bytes > _CHECKPOINT_BYTES:
                     self._unsaved_bytes = 0
                     await self._lease.save(self._state.checkpoint())
-                if self._queue:
-                    await asyncio.sleep(0)  # Readers catch up, and publishers join the next group.
-        except Exception as error:
-            failure = error if isinstance(error, HarnessError) else self._unexpected(error)
-            for batch in group:
-                batch.fail(failure)
-            self.fail(failure)
-        finally:
-            self._flushing = None
+            except (Exception, asyncio.CancelledError) as error:
+                failure = error if isinstance(error, HarnessError) else self._unexpected(error)
+                for batch in group:
+                    batch.fail(failure)
+                self.fail(failure)
             self._group_ended.ring()
+            if self._queue:
+                await asyncio.sleep(0)  # Readers catch up, and publishers join the next group.
+        self._flush_ended(self._flushing)
 
     def _take_group(self) -> list[_Batch]:
         group: list[_Batch] = []
@@ -191,7 +214,7 @@ class Writer:
                 if seq not in stored:
                     async with self._journals.records(self._session_id, seq, max(seqs)) as cursor:
                         stored = {at: record for record, at in await cursor._take_slice()}
-                if _content(stored[seq], new.record) != _content(new.record, new.record):
+                if not _same_content(stored[seq], new.record):
                     raise self._collision(f"event {new.id!r} is stored with other content", seq)
         except (IdempotencyCollisionError, ReplayError) as error:
             batch.fail(error)
@@ -206,7 +229,7 @@ class Writer:
             seq=seq,
         )
 
-    def _unexpected(self, cause: Exception) -> WriteError:
+    def _unexpected(self, cause: BaseException) -> WriteError:
         error = WriteError(
             f"a write to session {self._session_id!r} failed ({type(cause).__name__}) and is "
             "maybe written; open the session again and publish the same events",

@@ -146,10 +146,8 @@ class Feed:
         self._progress.ring()
 
     async def _read(self) -> None:
-        journals = self._journals
-        async with journals.records(
-            self._session_id, self.state.seq + 1, keep_unknown=journals.keep_unknown
-        ) as cursor:
+        first = self.state.seq + 1
+        async with self._journals.records(self._session_id, first, opaque=["internal"]) as cursor:
             while records := await cursor._take_slice():
                 size = cursor._loaded_bytes // len(records)
                 self.accept([Committed(record, seq, size) for record, seq in records])

@@ -7,7 +7,7 @@ from typing import Self
 import anyio.lowlevel
 import msgspec
 
-from harness_replay._ids import Id, id_text
+from harness_replay._ids import Id, check_type, id_text
 from harness_replay._tasks import Doorbell
 from harness_replay.errors import HarnessError, SubscriptionLossError
 from harness_replay.events.base import Delivery, Event
@@ -174,6 +174,7 @@ class Subscription:
 
     def __init__(self, hub: Hub, event_filter: EventFilter | None) -> None:
         self._hub = hub
+        check_type(event_filter, EventFilter, "a filter")
         self._filter = event_filter
         self._max_events = hub.limits.subscriber_events
         self._max_bytes = hub.limits.subscriber_bytes

@@ -1,7 +1,7 @@
 """What a session and its turns share while the lease is held: the writer, the hub and the state."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -10,6 +10,7 @@ from harness_replay import _tasks
 from harness_replay._tasks import log
 from harness_replay.errors import (
     HarnessError,
+    IdempotencyCollisionError,
     InvalidEventError,
     LeaseLostError,
     SessionClosedError,
@@ -24,6 +25,7 @@ from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed, Writer
 from harness_replay.live.hub import Hub
 from harness_replay.live.switchboard import Switchboard
+from harness_replay.session import keys
 
 T = TypeVar("T")
 
@@ -81,6 +83,28 @@ class Controller:
         """Queue one atomic batch. It is stored even if nobody waits for the result."""
         return self.writer.submit([self.encoder.record(item) for item in items])
 
+    async def publish(self, events: Sequence[Event]) -> int:
+        """`commit` for an application's events."""
+        for event in events:
+            if not isinstance(event, Event):
+                raise InvalidEventError(
+                    f"{type(event).__name__} is no Event; pass each event as its own argument",
+                    session_id=self.session_id,
+                )
+            if type(event) is ev.GateOpened:
+                await self._refuse_reopening(self.encoder.copy(event))
+        return await self.commit(events)
+
+    async def _refuse_reopening(self, opened: ev.GateOpened) -> None:
+        """A gate closes under an id derived from its own, so a second one could never close."""
+        closing_id = keys.gate_resolved(opened.gate.id)
+        known = await self.journals.backend.find(self.session_id, [closing_id, opened.event_id])
+        if known.keys() == {closing_id}:
+            raise IdempotencyCollisionError(
+                f"gate {opened.gate.id!r} is closed; a new gate needs a new id",
+                session_id=self.session_id,
+            )
+
     def emit(self, event: Event) -> None:
         self.check_open()
         if not isinstance(event, EphemeralEvent):
@@ -109,7 +133,11 @@ class Controller:
     async def ordered(self, decide: Callable[[], Awaitable[T]]) -> T:
         """`in_order` for callers that are owned tasks already."""
         async with self._order:
-            return await decide()
+            try:
+                return await decide()
+            except asyncio.CancelledError:  # By a shutdown. The next must see what this one queued.
+                await self.writer.drain()
+                raise
 
     def stop_blocks(self, turn_id: str, error: HarnessError) -> list[Event]:
         """Take a turn and its sub-agents away from their code. Gives their partial steps."""

@@ -24,6 +24,7 @@ from harness_replay.session.controller import Controller
 
 # Timers run on the monotonic clock and deadlines on the wall clock, which may jump.
 _LONGEST_WAIT_SECONDS = 30.0
+_LONGEST_DEADLINE = timedelta(days=365_000)
 
 
 class Answer(msgspec.Struct, frozen=True, tag="answer"):
@@ -92,6 +93,8 @@ def prepare(
     if isinstance(actions, str) or not (actions := tuple(actions)):
         raise ValueError("actions must list at least one; ['answer'] makes a free question")
     if isinstance(deadline, timedelta):
+        if abs(deadline) > _LONGEST_DEADLINE:
+            raise ValueError("a deadline must be within 1,000 years; leave it out for none")
         deadline = now() + deadline
     elif deadline is not None and not isinstance(deadline, datetime):
         raise TypeError("a deadline must be a datetime or a timedelta")

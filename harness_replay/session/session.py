@@ -12,7 +12,7 @@ import msgspec
 from harness_replay import _tasks
 from harness_replay._ids import Id, checked_id, id_text, new_id, optional_id
 from harness_replay._tasks import log
-from harness_replay.errors import HarnessError, InvalidEventError
+from harness_replay.errors import HarnessError
 from harness_replay.events import types as ev
 from harness_replay.events.base import EphemeralEvent, Event
 from harness_replay.events.messages import Message
@@ -120,15 +120,8 @@ class Session:
 
         If this is cancelled or fails they may have been written: publish the same ones again.
         """
-        control, events = self._control, (event, *more)
-        control.check_open()
-        for item in events:
-            if not isinstance(item, Event):
-                raise InvalidEventError(
-                    f"{type(item).__name__} is no Event; pass each event as its own argument",
-                    session_id=self.id,
-                )
-        return await control.commit(events)
+        self._control.check_open()
+        return await self._control.publish((event, *more))
 
     def emit(self, event: EphemeralEvent) -> None:
         """Send an event to live readers. Never waits, never stored."""
@@ -161,7 +154,7 @@ class Session:
             starts.as_message(prompt),
             optional_id(retry_of),
             abandon,
-            events,
+            tuple(events),
         )
         return Turn(self._control, start)
 
@@ -282,7 +275,7 @@ class Session:
         return True
 
     def _start_closing(self) -> asyncio.Task[None]:
-        if self._closing is None:
+        if self._closing is None or (self._closing.cancelled() and not self._control.writer.closed):
             self._control.closing = True
             self._closing = _tasks.background(self._close())
         return self._closing
@@ -305,8 +298,8 @@ class Session:
             await _tasks.stop(self._inbox.task)
             with contextlib.suppress(HarnessError):  # The next writer recovers what is left.
                 await control.ordered(suspend_turns)
-            await control.writer.close(control.closed_error())
         finally:
+            await control.writer.close(control.closed_error())
             clean = control.writer.failure is None
             control.hub.close()
             control.gates_changed.ring()

@@ -38,6 +38,7 @@ def as_message(prompt: str | Message | None) -> Message | None:
 
 def stamped(events: Sequence[Event], loop_id: str | None, turn_id: str) -> list[Event]:
     """The events, placed in a turn unless they say otherwise."""
+    events = tuple(events)
     if not all(isinstance(event, Event) for event in events):
         raise TypeError("only events can be published")
     replace = msgspec.structs.replace

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -33,6 +34,13 @@ _MAX_ERROR_CHARS = 10_000
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARS]
+
+
+def _is_only(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    """A task group in the block may have wrapped what stopped it."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(kinds)[1] is None
+    return isinstance(error, kinds)
 
 
 class Turn:
@@ -93,6 +101,8 @@ class Turn:
     def delta(self, text: str, *, channel: ev.Channel = "text") -> None:
         """Send more of the open step's text to live readers. Never waits, never stored."""
         self._check_running()
+        if not isinstance(text, str):
+            raise TypeError(f"a delta must be text, not {type(text).__name__}")
         self._control.emit(
             ev.TokenDelta(
                 loop_id=self.loop_id,
@@ -144,7 +154,7 @@ class Turn:
     async def publish(self, event: Event, *more: Event) -> int:
         """`Session.publish`, with the turn's loop and turn ids filled in."""
         self._check_running()
-        return await self._control.commit(starts.stamped([event, *more], self.loop_id, self.id))
+        return await self._control.publish(starts.stamped([event, *more], self.loop_id, self.id))
 
     async def open_gate(
         self,
@@ -304,13 +314,12 @@ class Turn:
         task, self._task = self._task, None
         failure = error if kind is not None and issubclass(kind, Exception) else None
         cancelled = kind is not None and failure is None
-        others_cancel = cancelled
-        if self._cancelled_by_us and task is not None:
-            others_cancel = task.uncancel() > self._cancels_at_entry
+        stops: tuple[type[BaseException], ...] = (TurnInterruptedError,)
+        if self._cancelled_by_us and task is not None and task.uncancel() <= self._cancels_at_entry:
+            stops += (asyncio.CancelledError,)
         leaving = self._control.ordered(lambda: self._leave(failure, cancelled))
         refusal = await _tasks.cleanup(_tasks.start(leaving))
-        ours = isinstance(error, asyncio.CancelledError) and not others_cancel
-        if refusal is not None and (error is None or ours):
+        if refusal is not None and (error is None or _is_only(error, stops)):
             raise refusal.with_traceback(None) from None
 
     async def _begin(self, start: Callable[[], Awaitable[starts.Start]]) -> None:
@@ -377,7 +386,9 @@ class Turn:
         control = self._control
         self._check_running()
         try:
-            result = await call()
+            result = call()
+            if inspect.isawaitable(result):  # Otherwise it has run, and must not count as failed.
+                result = await result
         except Exception as error:
             failed = Outcome(error=_describe(error))
             await control.in_order(lambda: run.record(started, failed))

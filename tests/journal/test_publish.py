@@ -2,6 +2,7 @@ import asyncio
 import datetime
 import uuid
 
+import anyio.to_thread
 import msgspec
 import pytest
 
@@ -162,3 +163,23 @@ async def test_closing_finishes_queued_writes(harness, session):
         await session.publish(Note())
     with pytest.raises(hr.SessionClosedError):
         session.emit(Ping())
+
+
+class Tally(hr.Event, tag="test.tally", kw_only=True):
+    counts: dict[int, str]
+
+
+async def test_a_repeat_whose_keys_are_no_text(target, connect):
+    session = await (await connect(target, events=[Tally])).session("chat")
+    seq = await session.publish(Tally(event_id="e", counts={1: "a", 2: "b"}))
+    assert await session.publish(Tally(event_id="e", counts={2: "b", 1: "a"})) == seq
+    with pytest.raises(hr.IdempotencyCollisionError):
+        await session.publish(Tally(event_id="e", counts={}))
+
+
+async def test_offload_needs_none_of_the_applications_threads(harness, session):
+    limiter = anyio.to_thread.current_default_thread_limiter()
+    limiter.total_tokens = 1
+    async with limiter:
+        await session.publish(Note(text="x" * 600_000))
+        assert len(await history(harness)) == 1

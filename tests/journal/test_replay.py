@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import uuid
 
 import pytest
@@ -148,3 +149,24 @@ async def test_history_pages_backwards(harness, session):
         pages.insert(0, await harness.latest("chat", 7, before=pages[0][0].seq))
     assert [delivery for page in pages for delivery in page] == await history(harness)
     assert texts(pages[-1])[-1] == "297"
+
+
+class ChangedNote(hr.Event, tag="test.note", kw_only=True):
+    added_since: int
+
+
+async def test_a_changed_class_stops_only_the_readers_of_its_events(tmp_path, connect):
+    async with (await connect(tmp_path)).session("chat") as session:
+        await session.publish(Note(visibility="internal"))
+        gate = await session.open_gate("k", "Go?")
+        await session.publish(Note())
+    shutil.rmtree(tmp_path / "cache")
+    harness = await connect(tmp_path, events=[ChangedNote])
+    assert await harness.open_gates() == [gate]
+    await harness.answer("chat", gate.id, "approve")
+    async with harness.watch("chat") as stream:
+        for reader in (harness.history("chat"), stream):
+            seen, error = await read_to_error(reader)
+            assert (len(seen), type(error), error.seq) == (1, hr.ReplayDecodeError, 5)
+    _, error = await read_to_error(await harness.store.open_internal_event_replayer("chat").open())
+    assert error.seq == 2

@@ -130,3 +130,12 @@ async def test_another_harness_answers_and_interrupts(shared_target, connect):
     assert await other.interrupt("chat")
     with pytest.raises(hr.TurnInterruptedError):
         await task
+
+
+async def test_a_closed_gates_id_cannot_be_published_again(harness, session):
+    opened = hr.GateOpened(gate=hr.Gate(id="g", key="k", session_id="chat"))
+    seq = await session.publish(opened)
+    await session.answer("g", "approve")
+    assert await session.publish(opened) == seq
+    with pytest.raises(hr.IdempotencyCollisionError):
+        await session.publish(hr.GateOpened(gate=opened.gate))

@@ -100,3 +100,8 @@ async def test_a_result_that_cannot_be_stored_is_not_fetched_again(session, call
         with pytest.raises(hr.OutcomeUnknownError):
             await turn.once("k", odd)
     assert calls == [1]
+
+
+async def test_a_plain_function_is_not_taken_for_failed(session):
+    async with session.turn("hi") as turn:
+        assert [await turn.once("k", abs, -7) for _ in range(2)] == [7, 7]

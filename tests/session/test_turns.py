@@ -199,3 +199,31 @@ async def test_recovery_closes_a_plain_turn_and_pauses_a_gated_one(harness, sess
     assert [turn.status for turn in transcript.turns] == ["interrupted", "paused"]
     assert transcript.turns[0].tool_calls[0].status == "unknown"
     assert list(transcript.open_gates) == ["g"]
+
+
+@pytest.mark.parametrize("group", [anyio.create_task_group, asyncio.TaskGroup])
+async def test_an_interrupt_comes_out_of_a_task_group_bare(harness, session, group):
+    async def run():
+        async with session.turn("hi") as turn, group() as tasks:
+            for key in "ab":
+                if group is asyncio.TaskGroup:
+                    tasks.create_task(turn.ask(key, "Go?"))
+                else:
+                    tasks.start_soon(turn.ask, key, "Go?")
+
+    stream = session.subscribe()
+    task = asyncio.create_task(run())
+    await until(stream, hr.GateOpened)
+    await until(stream, hr.GateOpened)
+    await harness.interrupt("chat")
+    with pytest.raises(hr.TurnInterruptedError):
+        await task
+
+
+async def test_wrong_arguments_spare_the_turn_and_the_writer(harness, session):
+    async with session.turn("hi", events=iter([Note()])) as turn:
+        for call in (turn.delta, session.subscribe, lambda x: harness.watch("chat", filter=x)):
+            with pytest.raises(TypeError):
+                call(b"main")
+        await turn.step("done", events=iter([Note()]))
+    assert types(await history(harness)).count("test.note") == 2

@@ -96,7 +96,8 @@ class FileBackend:
     async def get_blob(self, session_id: str, pointer: BlobPointer) -> bytes:
         files = self._files(session_id)
         try:
-            async with aiofiles.open(f"{files.blobs}/{pointer.key}", "rb", buffering=0) as blob:
+            path, pool = f"{files.blobs}/{pointer.key}", self._threads.pool
+            async with aiofiles.open(path, "rb", buffering=0, executor=pool) as blob:
                 size = await blob.seek(0, os.SEEK_END)
                 await blob.seek(0)
                 return await blob.read() if size == pointer.size else b""

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
-from harness_replay._tasks import log
+from harness_replay._tasks import log, uninterrupted
 from harness_replay.backends.files import cache, disk, lines
 from harness_replay.backends.files.id_index import IdIndex, slot_of
 from harness_replay.backends.files.journal_file import JournalFile, damage
@@ -147,6 +148,8 @@ def lock_journal(files: SessionFiles) -> Appender | None:
 
 
 class FileLease:
+    """Each call waits for its thread, cancelled or not, so two never touch the file at once."""
+
     def __init__(self, threads: Threads, appender: Appender, forget: Callable[[], object]) -> None:
         self._threads = threads
         self.appender = appender
@@ -160,14 +163,15 @@ class FileLease:
         """The kernel never takes a lock from a living process."""
 
     async def append(self, entries: Sequence[Entry]) -> None:
-        await self._threads.run(self.appender.append, entries)
+        await uninterrupted(self._threads.run(self.appender.append, entries))
 
     async def put_blob(self, sha256: str, data: bytes) -> None:
-        await self._threads.run(self.appender.put_blob, sha256, data)
+        await uninterrupted(self._threads.run(self.appender.put_blob, sha256, data))
 
     async def save(self, checkpoint: Checkpoint) -> None:
-        await self._threads.run(lambda: self.appender.save(checkpoint, releasing=False))
+        save = partial(self.appender.save, checkpoint, releasing=False)
+        await uninterrupted(self._threads.run(save))
 
     async def release(self, checkpoint: Checkpoint | None) -> None:
         self._forget()
-        await self._threads.run(self.appender.close, checkpoint)
+        await uninterrupted(self._threads.run(self.appender.close, checkpoint))

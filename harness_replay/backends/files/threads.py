@@ -18,14 +18,14 @@ class Threads:
     """A pool of our own, so that slow syncs and an application's threads never queue together."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="harness-replay")
+        self.pool = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="harness-replay")
 
     def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
         try:
-            return loop.run_in_executor(self._pool, function, *args)
+            return loop.run_in_executor(self.pool, function, *args)
         except RuntimeError as error:
             raise StoreClosedError("the harness is closed; connect again") from error
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False)
+        self.pool.shutdown(wait=False)
