@@ -75,8 +75,8 @@ class Target:
             self.outcomes["read whole"] += 1
             assert [seq for _, seq in stored] == list(range(1, len(stored) + 1))
             events = [(r.event, seq) for r, seq in stored if isinstance(r, hr.EventRecord)]
-            public = [(e.event_id, seq) for e, seq in events if e.visibility == "public"]
-            assert [(event.event_id, seq) for event, seq in history] == public
+            public = [(e.type, seq) for e, seq in events if e.visibility == "public"]
+            assert [(event.type, seq) for event, seq in history] == public
         await self.attempt(collect(harness.history(session_id, after=3, loop_id="main")))
         await self.attempt(harness.latest(session_id, 2))
         if transcript := await self.attempt(harness.transcript(session_id)):
@@ -115,17 +115,20 @@ class Journal(Target):
     async def read(self, options, data):
         for name in ("cache", "blobs"):
             shutil.rmtree(self._store / name, ignore_errors=True)
-        self._journal.write_bytes(self._sealed(options, data) if options & SEAL else data)
+        data = self._sealed(options, data) if options & SEAL else data
+        self._journal.write_bytes(data)
         harness = self._harnesses[options & KEEP_UNKNOWN]
         stored = await self.read_every_way(harness, SESSION)
-        async with hr.connect("memory:", events=EVENTS, unknown="keep") as elsewhere:
+        async with hr.connect("memory:", unknown="keep") as elsewhere:
             if await self.attempt(salvage_session(harness, SESSION, "new", target=elsewhere)):
                 await records(elsewhere, "new")
         written = await self.attempt(self.write_on(harness, SESSION))
         if written and stored is not None:
             *earlier, (last, seq) = await records(harness, SESSION)
             assert (last.id, seq) == written
-            assert [r.id for r, _ in earlier[: len(stored)]] == [r.id for r, _ in stored]
+            assert len(earlier) > len(stored)
+            kept = data.split(b"\n")[: len(stored) + 1] if stored else []
+            assert self._journal.read_bytes().startswith(b"\n".join(kept))
 
     def _sealed(self, options, data):
         sealed, *lines, rest = b"", *data.split(b"\n")

@@ -44,3 +44,19 @@ async def test_a_bug_inside_a_typed_error_is_noticed(make_target, monkeypatch):
     monkeypatch.setattr(NativeDialect, "pointer", lambda *args: {}["missing"])
     with pytest.raises(Exception, match="KeyError"):
         await target.feed(offloaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("import", b'"arguments":', b'"redacted":'),
+        ("import", b'"result":', b'"redacted":'),
+        ("import", b'"data":{"key":"lookup","result":{"order":7},"error":null}', b'"data":"gone"'),
+        ("journal", b'"step_id":', b'"step\xffid":'),
+    ],
+)
+async def test_inputs_that_once_let_another_error_out(make_target, name, old, new):
+    target = make_target(name)
+    whole = (await target.setup())[-1]
+    assert old in whole
+    await target.feed(whole.replace(old, new))
