@@ -83,6 +83,7 @@ async def decode_line(reader: Reader, session_id: str, line: bytes, expected_seq
         seq, envelope = place.seq, NATIVE.envelope(line)
         if envelope.kind == "blob":
             envelope = await resolve_blob(reader, session_id, seq, envelope)
+        envelope.body.decode()  # A decoder skips an unknown field without checking its text.
         record = NATIVE.record(envelope, _BUILT_IN_ONLY, keep_unknown=True)
     except CODEC_ERRORS as error:
         raise ReplayDecodeError(
