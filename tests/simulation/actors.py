@@ -5,6 +5,7 @@ import contextlib
 from datetime import timedelta
 
 import harness_replay as hr
+from tests.simulation.loop import current_process
 from tests.simulation.model import SCRIPT, SECRET, Reader, require
 from tests.support.events import Note
 
@@ -19,12 +20,12 @@ class Actors:
         self.batches = []
 
     async def write(self, harness):
-        while not self._dice.calm:
+        while self._storming():
             await self._attempt(self._hold_the_lease(harness))
             await self._rest(0.05)
 
     async def watch(self, harness, reader):
-        while True:
+        while not current_process().stopping:
             reader.reconnect()
             with self._model.typed_errors():
                 async with harness.watch(self._session_id, after=reader.position) as stream:
@@ -33,7 +34,7 @@ class Actors:
             await self._rest(0.02)
 
     async def replay(self, harness):
-        while not self._dice.calm:
+        while self._storming():
             await self._rest(0.2)
             head = self._model.head
             reader = Reader(self._model, self._rng.randint(max(0, head - 20), head))
@@ -42,7 +43,7 @@ class Actors:
                 self._model.nothing_between(reader.position, head + 1)
 
     async def approve(self, harness):
-        while not self._dice.calm:
+        while self._storming():
             await self._rest(0.05)
             await self._attempt(self._answer_or_interrupt(harness))
 
@@ -86,10 +87,15 @@ class Actors:
 
     async def _read(self, deliveries, reader, leave=0):
         """True at the end. False if this reader chose to leave."""
+        in_batches = isinstance(deliveries, hr.EventStream) and self._rng.random() < 0.3
         while self._dice.calm or self._rng.random() >= leave:
             try:
                 async with self._cancelling():
-                    reader.got(await anext(deliveries))
+                    got = await deliveries.next_batch() if in_batches else [await anext(deliveries)]
+                    if not got:
+                        return True
+                    for delivery in got:
+                        reader.got(delivery)
             except StopAsyncIteration:
                 return True
             if self._rng.random() < 0.1:
@@ -142,7 +148,8 @@ class Actors:
             end = start + self._rng.randrange(1, 80)
             turn.delta(SCRIPT[start:end])
             start = end
-            await self._rest(0.003)
+            if self._rng.random() < 0.6:
+                await self._rest(0.003)
         await turn.step(key=key)
 
     async def _refund(self, turn_id, card):
@@ -163,6 +170,9 @@ class Actors:
         resolved = await harness.answer(gate.session_id, gate.id, action, by=by, answer_id=by)
         require((resolved.action, resolved.by) == (action, by), "a loser was told that it won")
         self._model.answered(resolved)
+
+    def _storming(self):
+        return not (self._dice.calm or current_process().stopping)
 
     async def _attempt(self, work):
         with self._model.typed_errors():

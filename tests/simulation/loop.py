@@ -22,6 +22,7 @@ class Process:
     def __init__(self, name):
         self.name = name
         self.alive = True
+        self.stopping = False
         self.tasks = {}
         self.threads = {}
 

@@ -1,5 +1,6 @@
 """What was promised to whom. It knows nothing of the library's workings but the line format."""
 
+import asyncio
 import contextlib
 from collections import Counter
 
@@ -177,6 +178,8 @@ class Model:
         except hr.HarnessError as error:
             if not current_process().alive:
                 return
+            if current_process().stopping:
+                raise asyncio.CancelledError from error
             rates = self.dice.rates
             unreadable = rates["failed open"] or rates["failed read"] or rates["failed sync"]
             unwritable = unreadable or rates["failed write"]

@@ -1,6 +1,8 @@
 """The soak: `python -m tests.simulation --seeds 10000 --kills 1000`."""
 
 import argparse
+import gc
+import logging
 import multiprocessing
 import time
 import traceback
@@ -15,6 +17,12 @@ from tests.simulation.world import simulate
 
 _TRACEBACKS_SHOWN = 3
 _RUNS = {"seeds": lambda seed: simulate(seed).dice.tally, "kills": kill_at_random}
+
+
+def _prepare_worker():
+    logging.getLogger("harness_replay").addHandler(logging.NullHandler())
+    gc.freeze()
+    gc.set_threshold(50_000)  # A run's tasks and frames are garbage all at once, at its end.
 
 
 def _run(job):
@@ -33,7 +41,8 @@ def main():
     parser.add_argument("--jobs", type=int, help="processes to use (default: one a core)")
     options = parser.parse_args()
     console, failed = Console(stderr=True), 0
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, _prepare_worker) as pool:
         for kind in _RUNS:
             jobs = [(kind, options.first + n) for n in range(getattr(options, kind))]
             if not jobs:

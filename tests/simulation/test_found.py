@@ -62,7 +62,7 @@ async def test_a_position_from_another_process_is_good_on_the_writers_harness(
 
 async def test_directories_that_another_process_made_are_synced(store, connect, calls):
     (store / "sessions").mkdir(parents=True)
-    await connect(store)
+    await (await connect(store)).session("chat")
     assert {str(store), str(store.parent)} <= set(calls)
 
 

@@ -22,6 +22,7 @@ from tests.simulation.world import simulate
 FAULTS = {
     "caches deleted",
     "cancellation",
+    "every task cancelled",
     "failed open",
     "failed read",
     "failed sync",
@@ -70,13 +71,11 @@ def replay_before_subscribing(patch):
         )
         missed = [delivery async for delivery in await opener.open()]
         self._subscription = await self._source.subscribe(self)
-        self._replayed.extend(missed)
+        self._due.extend(missed)
 
     def live(self, item):
         """The hub's chain of seqs is a second defence, which would show the gap."""
-        seq = item.delivery.seq
-        fresh = seq is not None and seq > self.position
-        return self.forward(item.delivery) if fresh else stream.Verdict.DROP
+        return [delivery for delivery in item.deliveries if (delivery.seq or 0) > self.position]
 
     patch.setattr(stream.EventStream, "_subscribe_then_replay", repair)
     patch.setattr(Repair, "live", live)

@@ -17,6 +17,7 @@ import pytest
 
 import harness_replay as hr
 from harness_replay.backends.files import backend, layout
+from harness_replay.backends.files.threads import Threads
 from harness_replay.events.base import now
 from harness_replay.live.hub import Subscription
 from tests.simulation.actors import Actors
@@ -35,7 +36,7 @@ HANG_SECONDS = 30.0
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 # The last makes a header of several sectors.
 _SESSION_IDS = ("chat", "chat", "chat", "Chat/é", "語" * 256)
-_MISFORTUNES = ("kill", "kill", "power loss", "power loss", "caches deleted")
+_MISFORTUNES = ("kill", "kill", "power loss", "power loss", "shutdown", "caches deleted")
 
 
 class _Refused(Exception):
@@ -61,6 +62,8 @@ class World:
         )
         self._readers = [Reader(self.model) for _ in range(rng.randint(2, 3))]
         self._processes = {}
+        # Everything but the watchers, which ends by itself in the calm.
+        self._jobs = []
         self._failure = self.loop.create_future()
 
     def fail(self, error):
@@ -94,6 +97,9 @@ class World:
                 case "kill":
                     self.dice.count("killed process")
                     self._kill(self.rng.choice(list(self._processes)))
+                case "shutdown":
+                    self.dice.count("every task cancelled")
+                    await self._shut_down(self.rng.choice(list(self._processes)))
                 case "power loss":
                     await self._lose_power()
                 case "caches deleted":
@@ -136,14 +142,16 @@ class World:
         while harness is None:
             with self.model.typed_errors():
                 harness = await self._connect()
-        roles = [actors.watch(harness, reader)]
+        roles = []
         if number == 0 or self.rng.random() < 0.5:
             roles.append(actors.write(harness))
         if number == 1 or self.rng.random() < 0.3:
             roles.append(actors.approve(harness))
         if self.rng.random() < 0.4:
             roles.append(actors.replay(harness))
-        await asyncio.gather(*map(self._guarded, roles))
+        async with harness, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._guarded(actors.watch(harness, reader)))
+            self._jobs += [tasks.create_task(self._guarded(role)) for role in roles]
 
     async def _guarded(self, work):
         try:
@@ -162,6 +170,16 @@ class World:
             return await process.start(work)
         finally:
             self._kill("operator")
+
+    async def _shut_down(self, name):
+        """As `asyncio.run` ends: cancel every task, the library's too, and wait for them."""
+        process = self._processes[name]
+        process.stopping, tasks = True, list(process.tasks)
+        for task in self.rng.sample(tasks, len(tasks)):
+            task.cancel()
+        _, left = await asyncio.wait(tasks, timeout=SETTLING_SECONDS)
+        require(not left, f"a shutdown waits for ever for {left}")
+        self._kill(name)
 
     def _kill(self, name):
         if process := self._processes.pop(name, None):
@@ -227,6 +245,8 @@ class World:
             await self._actors.finish(harness)
 
     async def _unsettled(self, harness):
+        if not all(job.done() for job in self._jobs):
+            return "a call never returns"
         transcript = await harness.transcript(self._session_id)
         if any(turn.status == "running" for turn in transcript.turns):
             return "a turn with no writer is left running"
@@ -281,6 +301,7 @@ def _caused(problem, cause):
 def _simulated(world, seed):
     """Put the clocks, the random ids, the threads, the disk and the relay under the seed."""
     loop, dice, network = world.loop, world.dice, []
+    in_thread = partial(loop.run_in_executor, None)
     offer, sleep = Subscription._offer_durable, time.sleep
 
     def counting_losses(*args):
@@ -306,7 +327,8 @@ def _simulated(world, seed):
         patch.setattr(os, "urandom", random.Random(f"ids {seed}").randbytes)
         patch.setattr(time, "monotonic", loop.time)
         patch.setattr(time, "sleep", lambda s: t.pause(s) if (t := current_thread()) else sleep(s))
-        patch.setattr(anyio.to_thread, "run_sync", partial(loop.run_in_executor, None))
+        patch.setattr(anyio.to_thread, "run_sync", lambda *call, **_: in_thread(*call))
+        patch.setattr(Threads, "run", lambda _, *call: in_thread(*call))
         patch.setattr(backend, "SocketRelay", lambda *_: LossyRelay(network, dice, show))
         patch.setattr(Subscription, "_offer_durable", counting_losses)
         patch.setattr(log, "handlers", [_Log(world)])
