@@ -46,10 +46,10 @@ class Process:
 
 
 class Thread(greenlet.greenlet):
-    def __init__(self, loop, process, work):
+    def __init__(self, loop, process, work, future):
         super().__init__()
         self.loop, self.process, self._work = loop, process, work
-        self.future = loop.create_future()
+        self.future = future
         process.threads[self] = None
         self._timer = loop.call_later(loop.latency(), self.switch)
 
@@ -75,7 +75,7 @@ class Thread(greenlet.greenlet):
 
     def stop(self):
         self._timer.cancel()
-        self.future.cancel()
+        asyncio.Future.cancel(self.future)  # Even one whose class refuses.
         del self.process.threads[self]
         if self:  # It has started.
             self.throw(Killed)
@@ -108,11 +108,13 @@ class Loop(asyncio.BaseEventLoop):
         return self._rng.random() * (0.03 if chance < 0.01 else 2e-3 if chance < 0.1 else 1e-4)
 
     def run_in_executor(self, executor, function, *args):
+        return self.submit(self.create_future(), function, args)
+
+    def submit(self, future, function, args):
         process = PROCESS.get()
-        if process.alive:
-            return Thread(self, process, lambda: function(*args)).future
-        future = self.create_future()
-        future.cancel()
+        thread = Thread(self, process, lambda: function(*args), future)
+        if not process.alive:
+            thread.stop()
         return future
 
     def select(self, timeout):

@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import tempfile
+import threading
 import time
 import warnings
 from datetime import UTC, datetime, timedelta
@@ -28,7 +29,7 @@ from tests.simulation.model import Model, Reader, Violation, require
 from tests.simulation.relay import LossyRelay
 from tests.support.events import EVENTS, records
 
-STORM_SECONDS = (0.05, 0.1, 0.15, 0.2, 0.4)
+STORM_SECONDS = (0.04, 0.06, 0.1, 0.15, 0.3)
 # What the library promises for a watcher to notice a dead writer.
 SETTLING_SECONDS = 5.0
 HANG_SECONDS = 30.0
@@ -291,6 +292,10 @@ class _Log(logging.Handler):
             self._world.dice.count("lease taken over mid-turn")
 
 
+def _refuse_real_threads(thread):
+    raise Violation(f"the thread {thread.name!r} would escape the simulation; hook it here")
+
+
 def _caused(problem, cause):
     violation = Violation(f"{problem}: {cause!r}")
     violation.__cause__ = cause
@@ -303,6 +308,13 @@ def _simulated(world, seed):
     loop, dice, network = world.loop, world.dice, []
     in_thread = partial(loop.run_in_executor, None)
     offer, sleep = Subscription._offer_durable, time.sleep
+
+    async def in_thread_to_end(_, *call):
+        future = in_thread(*call)
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        return future.result()
 
     def counting_losses(*args):
         kept = offer(*args)
@@ -328,7 +340,9 @@ def _simulated(world, seed):
         patch.setattr(time, "monotonic", loop.time)
         patch.setattr(time, "sleep", lambda s: t.pause(s) if (t := current_thread()) else sleep(s))
         patch.setattr(anyio.to_thread, "run_sync", lambda *call, **_: in_thread(*call))
-        patch.setattr(Threads, "run", lambda _, *call: in_thread(*call))
+        patch.setattr(Threads, "_submit", loop.submit)
+        patch.setattr(threading.Thread, "start", _refuse_real_threads)
+        patch.setattr(Threads, "run_to_end", in_thread_to_end)
         patch.setattr(backend, "SocketRelay", lambda *_: LossyRelay(network, dice, show))
         patch.setattr(Subscription, "_offer_durable", counting_losses)
         patch.setattr(log, "handlers", [_Log(world)])
