@@ -41,9 +41,12 @@ class Access:
 
     def check_origin(self, request: Request) -> None:
         """Browsers name an origin in every POST. Other clients carry no ambient credentials."""
-        if not self._origins.issuperset(request.headers.getlist("origin")):
-            message = "posts from this origin are refused; the application must list it in origins"
-            raise Refusal(403, "ForbiddenOrigin", message)
+        for origin in request.headers.getlist("origin"):
+            if origin not in self._origins:
+                message = (
+                    f"posts from {origin[:200]!r} are refused; the server must list that origin"
+                )
+                raise Refusal(403, "ForbiddenOrigin", message)
 
     async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
         return bool(await self._authorize(request, session_id, action))

@@ -26,8 +26,8 @@ async def host(connect):
     """`await host(app)` runs uvicorn in this process, and gives a client for it."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def run(app):
-            listener = socket.create_server(("127.0.0.1", 0))
+        async def run(app, port=0):
+            listener = socket.create_server(("127.0.0.1", port))
             config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1)
             server = _QuietServer(config)
             serving = asyncio.create_task(server.serve([listener]))
@@ -53,7 +53,9 @@ def serve(host, agent):
             name: options.pop(name) for name in WebLimits.__struct_fields__ if name in options
         }
         options = {"authorize": anyone, "agent": agent, "limits": WebLimits(**limits), **options}
-        return await host(create_app(harness, **options))
+        port = free_port()
+        options.setdefault("origins", [f"http://127.0.0.1:{port}"])
+        return await host(create_app(harness, **options), port)
 
     return run
 

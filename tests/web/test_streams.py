@@ -184,15 +184,15 @@ async def test_tokens_are_merged_and_each_event_is_encoded_once(serve, memory, m
     encoded, encode = [], frames.event_json
     monkeypatch.setattr(frames, "event_json", lambda e, seq: encoded.append(seq) or encode(e, seq))
     client = await serve(memory)
-    async with memory.session("chat") as session, session.turn("hi") as turn:
-        async with listening(client) as one, listening(client) as two:
-            await anext(one), await anext(two)
-            for _ in range(100):
-                turn.delta("ab")
-            await turn.step()
-            for stream in (one, two):
-                token, _ = await through(stream, "StepDone")
-                assert token.data["body"]["text"] == "ab" * 100
+    session = await memory.session("chat")
+    async with session.turn("hi") as turn, listening(client) as one, listening(client) as two:
+        await anext(one), await anext(two)
+        for _ in range(100):
+            turn.delta("ab")
+        await turn.step()
+        for stream in (one, two):
+            token, _ = await through(stream, "StepDone")
+            assert token.data["body"]["text"] == "ab" * 100
     durable = [seq for seq in encoded if seq]
     assert len(durable) == len(set(durable)) >= 2
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 import harness_replay as hr
+from tests.looprig.stores import SAMPLES, needs_samples
 from tests.support.events import Note
 from tests.web.agents import FIRST_HALF, SENTENCE, calling
 from tests.web.browser import launch_chromium
@@ -131,9 +132,11 @@ async def test_it_works_by_keyboard_and_goes_back_to_any_seq(open_page, page, me
     await expect(page.locator("#sessions .state")).to_have_text("waiting")
     await page.keyboard.press("j")
     await expect(page.locator(".gate.open")).to_be_visible()
-    for key in ("g", "Tab", "Enter", "Tab", "Tab", "Enter"):  # Enter in the note approves nothing.
+    # Enter in the note approves nothing, and its letters are no shortcuts.
+    for key in ("g", "Tab", *"jel", "Enter", "Tab", "Tab", "Enter"):
         await page.keyboard.press(key)
     await expect(replies(page)).to_have_text(["Let me check.", "Declined."])
+    await expect(page.locator(".said")).to_have_text("jel")
     await expect(page.locator(".turn-head .pill")).to_have_text("done")
 
     await page.keyboard.press("[")
@@ -220,3 +223,19 @@ async def test_a_reader_gets_no_buttons(open_page, page, memory):
     await open_page(memory, authorize=reader)
     await expect(page.locator(".gate.open")).to_be_visible()
     assert await page.get_by_role("button", name=re.compile("Approve|Interrupt")).count() == 0
+
+
+@needs_samples
+async def test_a_store_that_go_wrote(open_page, page, connect):
+    harness = await connect(f"looprig:{SAMPLES / 'real-run'}")
+    (info,) = await harness.sessions()
+    client = await open_page(harness, f"session={info.id}", agent=None)
+    tools = ["Pantry", "Ask", "WriteFile", "StartAgent", "WriteFile"]
+    await expect(page.locator(".tool .name")).to_have_text(tools)
+    await expect(page.locator(".turn .turn .message .text").last).to_have_text("Flatbread.")
+    await expect(page.locator(".gate.open")).to_have_count(1)
+    assert await page.locator(".gate button").count() == 0
+    messages = (await client.get(f"/chat/{info.id}/messages")).json()
+    parts = [part for message in messages for part in message["parts"]]
+    assert [p["type"][5:] for p in parts if p["type"].startswith("tool-")] == [*tools, "approval"]
+    assert [message["role"] for message in messages].count("user") == 7

@@ -41,7 +41,9 @@ function answerForm(gate, context) {
   }
 
   // Enter sends a free answer, and never approves.
-  text.onkeydown = (event) => free && event.key === "Enter" && !event.isComposing && answer("answer");
+  text.onkeydown = (event) => {
+    if (free && event.key === "Enter" && !event.isComposing) answer("answer");
+  };
   const buttons = gate.actions.map((action, place) => {
     const className = place === 0 && action.toLowerCase() !== "deny" ? "primary" : "";
     const name = spelledOut(action.charAt(0).toUpperCase() + action.slice(1));
