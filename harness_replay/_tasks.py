@@ -5,7 +5,6 @@ Even those are cancelled when a program shuts down, and must then leave the stor
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -66,14 +65,6 @@ async def cleanup(task: asyncio.Future[T]) -> T:
     with anyio.CancelScope(shield=True):
         await asyncio.wait((task,))
     return task.result()
-
-
-async def uninterrupted(future: asyncio.Future[T]) -> T:
-    """For an owned task that waits for a thread, which no cancellation would stop."""
-    while not future.done():
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait((future,))
-    return future.result()
 
 
 async def stop(task: asyncio.Task[Any] | None) -> None:

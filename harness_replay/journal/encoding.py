@@ -49,7 +49,7 @@ def _mend(value: Any) -> Any:
     return value
 
 
-def _nests_deeper(body: bytes, levels: int) -> bool:
+def nests_deeper(body: bytes, levels: int) -> bool:
     if body.count(b"{") + body.count(b"[") <= levels:
         return False
     containers = [msgspec.json.decode(body)]
@@ -134,7 +134,7 @@ class Encoder:
                     f"it takes {len(body)} bytes and the limit is {limits.record_bytes}; "
                     "split it, or raise Limits.record_bytes",
                 )
-            if _nests_deeper(body, limits.nesting_levels):
+            if nests_deeper(body, limits.nesting_levels):
                 raise RecursionError
             return decoder.decode(body), body
         except RecursionError:

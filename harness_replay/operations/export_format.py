@@ -13,7 +13,7 @@ from harness_replay.errors import InvalidExportError
 from harness_replay.events.base import UnknownEvent
 from harness_replay.journal.backend import Entry, Envelope
 from harness_replay.journal.dialect import NATIVE, PRIVATE_KINDS
-from harness_replay.journal.encoding import CODEC_ERRORS, _nests_deeper
+from harness_replay.journal.encoding import CODEC_ERRORS, nests_deeper
 from harness_replay.journal.records import EventRecord, Record
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_ID_CHARS
@@ -158,7 +158,7 @@ class Parser:
             )
         # As a reader that lacks the event's class decodes it: whole, unknown fields too.
         msgspec.json.decode(body, type=dict)
-        if _nests_deeper(body, limits.nesting_levels):
+        if nests_deeper(body, limits.nesting_levels):
             raise RecursionError
         return body
 

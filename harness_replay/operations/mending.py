@@ -53,7 +53,7 @@ class Mender:
         for turn_id in self.doubtful_turns:
             add(endings.interrupt(state, turn_id, "crashed", BY))
         gates = [gate for gate in state.gates.values() if gate.id in self._doubtful_gates]
-        add([endings._closed(gate, "abandoned") for gate in gates])
+        add([endings.gate_closed(gate, "abandoned") for gate in gates])
         return events
 
     def _doubt_turn_of(self, event: Event) -> None:
@@ -85,7 +85,7 @@ class Mender:
             return [GatePreparedRecord(keys.gate_prepared(gate.id), gate, LOST)]
         if isinstance(event, (ev.ToolStarted, ev.ToolFinished)):
             return self._arguments_of(event, event.key, event.tool_call_id)
-        if isinstance(event, ev.InternalNote) and event.topic == tools._OUTCOME:
+        if isinstance(event, ev.InternalNote) and event.topic == tools.OUTCOME_TOPIC:
             key = event.data.get("key") if isinstance(event.data, dict) else None
             return self._arguments_of(event, key, None) if isinstance(key, str) else []
         return []
@@ -99,7 +99,7 @@ class Mender:
             event_id=keys.tool_arguments(turn.keys_of if turn else event.turn_id, key),
             loop_id=event.loop_id,
             turn_id=event.turn_id,
-            topic=tools._ARGUMENTS,
+            topic=tools.ARGUMENTS_TOPIC,
             data={"key": key, "tool_call_id": call_id, "arguments": LOST},
         )
         return [note]

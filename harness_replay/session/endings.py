@@ -12,7 +12,7 @@ from harness_replay.session import keys
 Reason = Literal["interrupted", "cancelled", "abandoned", "crashed"]
 
 
-def _closed(gate: ev.Gate, reason: ev.Resolution) -> ev.GateResolved:
+def gate_closed(gate: ev.Gate, reason: ev.Resolution) -> ev.GateResolved:
     return ev.GateResolved(
         event_id=keys.gate_resolved(gate.id),
         loop_id=gate.loop_id,
@@ -23,7 +23,7 @@ def _closed(gate: ev.Gate, reason: ev.Resolution) -> ev.GateResolved:
 
 
 def expire_gates(state: SessionState, at: datetime) -> list[Event]:
-    return [_closed(gate, "expired") for gate in state.overdue_gates(at)]
+    return [gate_closed(gate, "expired") for gate in state.overdue_gates(at)]
 
 
 def _wind_up(state: SessionState, turn_id: str, last: Callable[[OpenTurn], Event]) -> list[Event]:
@@ -41,7 +41,7 @@ def _wind_up(state: SessionState, turn_id: str, last: Callable[[OpenTurn], Event
         if not isinstance(final, ev.TurnPaused):
             asked = isinstance(final, ev.TurnInterrupted) and final.reason == "interrupted"
             reason: ev.Resolution = "interrupted" if asked else "abandoned"
-            events += (_closed(g, reason) for g in state.gates.values() if g.turn_id == turn.id)
+            events += (gate_closed(g, reason) for g in state.gates.values() if g.turn_id == turn.id)
         events.append(final)
     return events
 

@@ -7,6 +7,7 @@ import msgspec
 from harness_replay.errors import (
     IdempotencyCollisionError,
     OutcomeUnknownError,
+    ReplayDecodeError,
     ToolFailedError,
     TurnStateError,
 )
@@ -15,8 +16,9 @@ from harness_replay.journal.encoding import fingerprint
 from harness_replay.session import keys
 from harness_replay.session.controller import Controller
 
-_ARGUMENTS = "tool.arguments"
-_OUTCOME = "tool.outcome"
+ARGUMENTS_TOPIC = "tool.arguments"
+OUTCOME_TOPIC = "tool.outcome"
+_ARGUMENT_FIELDS = {"arguments", "tool_call_id"}
 
 
 class Outcome(NamedTuple):
@@ -35,7 +37,15 @@ class ToolRun:
 
     async def _note(self, event_id: str) -> ev.InternalNote | None:
         control = self._control
-        return await control.journals.find_event(control.session_id, event_id, ev.InternalNote)
+        note = await control.journals.find_event(control.session_id, event_id, ev.InternalNote)
+        fields = _ARGUMENT_FIELDS if event_id == self._arguments_id else set(Outcome._fields)
+        if note is not None and not (isinstance(note.data, dict) and note.data.keys() >= fields):
+            raise ReplayDecodeError(
+                f"the stored call with key {self._key!r} lacks some of {sorted(fields)}, as after "
+                "an edit of an export; it is not called again, so abandon the turn",
+                session_id=control.session_id,
+            )
+        return note
 
     async def claim(self, started: ev.ToolStarted, arguments: Any) -> Outcome | None:
         """None if the tool is ours to call. Otherwise the outcome of the call that was made."""
@@ -47,7 +57,7 @@ class ToolRun:
                 event_id=self._arguments_id,
                 loop_id=started.loop_id,
                 turn_id=started.turn_id,
-                topic=_ARGUMENTS,
+                topic=ARGUMENTS_TOPIC,
                 data=data,
             )
             await self._control.commit([note, started])
@@ -70,7 +80,7 @@ class ToolRun:
             event_id=self._outcome_id,
             loop_id=started.loop_id,
             turn_id=started.turn_id,
-            topic=_OUTCOME,
+            topic=OUTCOME_TOPIC,
             data={"key": self._key, **outcome._asdict()},
         )
         status: ev.Outcome = "done" if outcome.error is None else "failed"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 import aiofiles
@@ -69,6 +70,8 @@ class FileBackend:
 
     def __init__(self, threads: Threads, layout: Layout) -> None:
         self._threads = threads
+        # Not the default executor: the application's threads may fill it, waiting for us.
+        self._blob_readers = ThreadPoolExecutor(thread_name_prefix="harness-replay-blobs")
         self._layout = layout
         self._pages = catalog.Pages(layout)
         self._leases: dict[str, FileLease] = {}
@@ -96,7 +99,7 @@ class FileBackend:
     async def get_blob(self, session_id: str, pointer: BlobPointer) -> bytes:
         files = self._files(session_id)
         try:
-            path, pool = f"{files.blobs}/{pointer.key}", self._threads.pool
+            path, pool = f"{files.blobs}/{pointer.key}", self._blob_readers
             async with aiofiles.open(path, "rb", buffering=0, executor=pool) as blob:
                 size = await blob.seek(0, os.SEEK_END)
                 await blob.seek(0)
@@ -179,3 +182,4 @@ class FileBackend:
             await self.relay.aclose()
         finally:
             self._threads.close()
+            self._blob_readers.shutdown(wait=False)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from harness_replay._tasks import log, uninterrupted
+from harness_replay._tasks import log
 from harness_replay.backends.files import cache, disk, lines
 from harness_replay.backends.files.id_index import IdIndex, slot_of
 from harness_replay.backends.files.journal_file import JournalFile, damage
@@ -163,15 +163,15 @@ class FileLease:
         """The kernel never takes a lock from a living process."""
 
     async def append(self, entries: Sequence[Entry]) -> None:
-        await uninterrupted(self._threads.run(self.appender.append, entries))
+        await self._threads.run_to_end(self.appender.append, entries)
 
     async def put_blob(self, sha256: str, data: bytes) -> None:
-        await uninterrupted(self._threads.run(self.appender.put_blob, sha256, data))
+        await self._threads.run_to_end(self.appender.put_blob, sha256, data)
 
     async def save(self, checkpoint: Checkpoint) -> None:
         save = partial(self.appender.save, checkpoint, releasing=False)
-        await uninterrupted(self._threads.run(save))
+        await self._threads.run_to_end(save)
 
     async def release(self, checkpoint: Checkpoint | None) -> None:
         self._forget()
-        await uninterrupted(self._threads.run(self.appender.close, checkpoint))
+        await self._threads.run_to_end(self.appender.close, checkpoint)
