@@ -53,6 +53,8 @@ async def check_consumer(
     Cancelling this leaves nothing behind.
     """
     __tracebackhide__ = True
+    if not isinstance(recording, Recording):
+        raise TypeError(f"expected a Recording, not {type(recording).__name__}; see Recording.load")
     if not run_seconds > 0:
         raise ValueError("run_seconds must be above zero")
     check = _Check(recording, make_consumer, run_seconds)

@@ -4,6 +4,7 @@ A place is a number of cues played, so that a fault can fall between two tokens.
 """
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -98,7 +99,8 @@ def _ends_with(delivery: Delivery, token: TokenDelta) -> bool:
 @contextlib.asynccontextmanager
 async def open_stage(recording: Recording, script: list[Cue]) -> AsyncIterator[Stage]:
     # The buffer holds one delivery, so the hub really drops a reader that stalls.
-    limits = replace(recording._limits, subscriber_bytes=1)
+    # A draft is never cut short: a reader that joins mid-step waits for all of it.
+    limits = replace(recording._limits, subscriber_bytes=1, draft_chars=sys.maxsize)
     opening = connect("memory:", events=recording._classes, unknown="keep", limits=limits)
     async with opening as harness:
         # Every run must deliver equal events.

@@ -8,7 +8,12 @@ from msgspec.structs import replace
 
 from harness_replay import _tasks
 from harness_replay._ids import checked_seq
-from harness_replay.errors import GateNotOpenError, InvalidEventError, SessionExistsError
+from harness_replay.errors import (
+    GateNotOpenError,
+    InvalidEventError,
+    LeaseHeldError,
+    SessionExistsError,
+)
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event, now
 from harness_replay.events.messages import TextBlock, ThinkingBlock
@@ -76,7 +81,11 @@ async def start_playback(
 ) -> "Playback":
     if await harness.store.tip(session_id):
         raise SessionExistsError.naming(session_id)
-    session = await harness.session(session_id)
+    try:
+        # To wait would be to write after whoever is making the session now.
+        session = await harness.session(session_id, wait=0)
+    except LeaseHeldError:
+        raise SessionExistsError.naming(session_id) from None
     # Whether and when a gate expired is in the recording.
     session._deadlines.cancel()
     return Playback(session, script, renew_deadlines)

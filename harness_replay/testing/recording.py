@@ -11,9 +11,15 @@ from harness_replay.events.transcript import Transcript
 from harness_replay.events.types import Gate
 from harness_replay.harness import Harness, connect
 from harness_replay.journal.records import EventRecord, StoredRecord
+from harness_replay.limits import Limits
 from harness_replay.operations import import_session
 from harness_replay.operations.source import native_backend, not_found
 from harness_replay.testing.playback import Playback, script_of, start_playback
+
+
+def _check_harness(harness: object) -> None:
+    if not isinstance(harness, Harness):
+        raise TypeError(f"expected a Harness from connect(), not {type(harness).__name__}")
 
 
 class Recording:
@@ -38,10 +44,11 @@ class Recording:
         *,
         events: Iterable[type[Event]] = (),
         unknown: Literal["raise", "keep"] = "raise",
+        limits: Limits | None = None,
         session_id: Id | None = None,
     ) -> Self:
         """Read an export, under its own id or `session_id`. Cancelling this changes nothing."""
-        async with connect("memory:", events=events, unknown=unknown) as harness:
+        async with connect("memory:", events=events, unknown=unknown, limits=limits) as harness:
             imported = await import_session(harness, path, session_id=session_id)
             return await cls.capture(harness, imported)
 
@@ -49,6 +56,7 @@ class Recording:
     async def capture(cls, harness: Harness, session_id: Id) -> Self:
         """Read a session up to its tip. Cancelling this changes nothing."""
         session_id = session_id_text(session_id)
+        _check_harness(harness)
         native_backend(harness._journals)  # Go's records could not be played back.
         async with harness._journals.stored(session_id) as cursor:
             records = [stored async for stored in cursor]
@@ -67,6 +75,7 @@ class Recording:
 
     def play(self, harness: Harness, *, tokens: bool = True) -> Opening[Playback]:
         """Start a new session with this one's id, to which `Playback.advance` adds its records."""
+        _check_harness(harness)
         script = script_of(self._records, tokens=tokens)
         return Opening(lambda: start_playback(harness, self.session_id, script))
 

@@ -264,3 +264,15 @@ async def test_odd_recordings_can_be_checked(connect):
     await session.publish(hr.StepDone(turn_id="t", messages=[hr.Message.assistant("No step id")]))
     await session.publish(hr.InternalNote(topic="last"))
     await check_consumer(await Recording.capture(harness, "odd"), FoldsBatches)
+
+
+async def test_a_step_may_be_longer_than_a_draft(connect):
+    harness = await connect("memory:", draft_chars=8)
+    async with harness.session("chat") as session, session.turn("Hello") as turn:
+        await turn.step("A step of more than eight characters.")
+    await check_consumer(await Recording.capture(harness, "chat"), Right)
+
+
+async def test_a_path_is_no_recording(export):
+    with pytest.raises(TypeError, match=r"Recording\.load"):
+        await check_consumer(export, Right)

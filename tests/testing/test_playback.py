@@ -125,3 +125,13 @@ async def test_misuse_is_refused(recording, connect):
     with pytest.raises(hr.SessionExistsError):
         await recording.play(harness)
     assert await harness.store.tip("chat") == 3
+
+
+async def test_of_racing_playbacks_one_writes(recording, harness):
+    async def play():
+        async with recording.play(harness) as playback:
+            await playback.advance()
+
+    outcomes = await asyncio.gather(play(), play(), return_exceptions=True)
+    assert {type(outcome) for outcome in outcomes} == {type(None), hr.SessionExistsError}
+    assert await harness.store.tip("chat") == recording.last_seq

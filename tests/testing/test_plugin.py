@@ -39,6 +39,20 @@ async def test_each_is_new(harness_replay_session, harness_replay_store, again):
     sessions.append(harness_replay_session)
 """
 
+SHARES_THE_LOOP = """
+import asyncio
+import pytest
+
+@pytest.fixture
+def harness_replay_store():
+    return {url!r}
+
+@pytest.mark.asyncio({marker})
+async def test_it(harness_replay_session):
+    async with asyncio.timeout(20), harness_replay_session.turn("Hello") as turn:
+        await turn.step("Hi.")
+"""
+
 IGNORES_THEM = """
 import sys
 
@@ -75,6 +89,19 @@ def run_pytest(project, source, set_up="pass"):
 )
 def test_the_fixtures_give_a_throwaway_harness(tmp_path, runner, set_up):
     assert "2 passed" in run_pytest(tmp_path, USES_THE_FIXTURES.format(runner=runner), set_up)
+
+
+@pytest.mark.parametrize(
+    ("marker", "option"),
+    [
+        ("", "asyncio_default_fixture_loop_scope=session"),
+        ("", "asyncio_default_test_loop_scope=session"),
+        ("loop_scope='module'", "asyncio_mode=auto"),
+    ],
+)
+def test_the_fixtures_run_in_the_tests_own_loop(tmp_path, postgres_url, marker, option):
+    source = SHARES_THE_LOOP.format(url=postgres_url, marker=marker)
+    assert "1 passed" in run_pytest(tmp_path, source, f"sys.argv += ['-o', {option!r}]")
 
 
 @pytest.mark.parametrize("set_up", ["pass", WITHOUT_PYTEST_ASYNCIO], ids=["with", "without"])

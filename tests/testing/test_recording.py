@@ -46,3 +46,15 @@ async def test_bad_sources_get_typed_errors(export, connect):
         await Recording.load(export.with_name("absent"))
     with pytest.raises(hr.SessionNotFoundError):
         await Recording.capture(await connect("memory:"), "absent")
+
+
+async def test_it_is_loaded_under_the_given_limits(export):
+    with pytest.raises(hr.InvalidExportError, match="record_bytes"):
+        await Recording.load(export, events=EVENTS, limits=hr.Limits(record_bytes=200))
+
+
+async def test_a_target_is_no_harness(recording):
+    with pytest.raises(TypeError, match="connect"):
+        await Recording.capture("memory:", "chat")
+    with pytest.raises(TypeError, match="connect"):
+        recording.play("memory:")
