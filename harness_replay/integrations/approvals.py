@@ -6,16 +6,21 @@ import json
 from collections.abc import Container, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from harness_replay.errors import NothingToResumeError, TurnStateError
 from harness_replay.events import types as ev
+from harness_replay.journal.encoding import mend_text
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn
 
-_DIGEST_CHARS = 24
+_DIGEST_CHARS = 20
 _NAME_CHARS = 64
+_MAX_LEVELS = 64
+
+_first_prompts: WeakKeyDictionary[Turn, object] = WeakKeyDictionary()
 
 
 class Question(NamedTuple):
@@ -31,7 +36,8 @@ def parsed(arguments: Any) -> Any:
         return arguments
     try:
         # Bounded, because no model's output may keep its own step from being stored.
-        shallow = arguments.count("{") + arguments.count("[") < 64 or _depth(arguments) < 64
+        brackets = arguments.count("{") + arguments.count("[")
+        shallow = brackets < _MAX_LEVELS or _depth(arguments) < _MAX_LEVELS
         return msgspec.json.decode(arguments or "{}") if shallow else arguments
     except (ValueError, RecursionError):
         return arguments
@@ -45,7 +51,8 @@ def _depth(text: str) -> int:
 def key_stem(tool_name: str, arguments: Any) -> str:
     """Not from the call's id, which models repeat. This recipe is part of the stored format."""
     call = json.dumps([tool_name, arguments], sort_keys=True, default=str)
-    return hashlib.sha256(call.encode()).hexdigest()[:_DIGEST_CHARS] + "-"
+    digest = hashlib.sha256(call.encode()).hexdigest()[:_DIGEST_CHARS]
+    return f"{mend_text(tool_name[:_NAME_CHARS])}-{digest}-"
 
 
 def free_key(stem: str, taken: Container[str]) -> str:
@@ -102,9 +109,12 @@ def resumed(session: Session) -> Turn:
     return session.resume(turn_id)
 
 
-def second_run(turn: Turn) -> TurnStateError:
-    return TurnStateError(
-        "a turn holds one run, which is what a resumed turn goes on with; "
-        "give this prompt to a new turn, or to turn.subagent()",
-        session_id=turn.session_id,
-    )
+def check_one_run(turn: Turn, prompt: object) -> None:
+    """A turn's run may be tried again or resumed, with its prompt or with none."""
+    first = _first_prompts.setdefault(turn, prompt)
+    if prompt is not None and prompt != first:
+        raise TurnStateError(
+            "a turn holds one run, which is what a resumed turn goes on with; "
+            "give this prompt to a new turn, or to turn.subagent()",
+            session_id=turn.session_id,
+        )

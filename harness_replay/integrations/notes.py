@@ -64,6 +64,8 @@ class Notes:
         # By turn and key. A turn that ended well has no loose ends, and is dropped.
         self.fates: defaultdict[str | None, dict[str, Fate]] = defaultdict(dict)
         self.done_turns: set[str | None] = set()
+        # Turn ids by the id of their `TurnStarted`.
+        self._starts: dict[str, str | None] = {}
         self._kinds = {kind.topic: kind for kind in self.kinds}
         self._seq = 0
 
@@ -78,7 +80,7 @@ class Notes:
             async for record, seq in cursor:
                 if seq <= self._seq:  # Another task is catching up too.
                     continue
-                if isinstance(record, EventRecord) and record.event.loop_id == self.loop_id:
+                if isinstance(record, EventRecord) and self._concerns(record.event):
                     try:
                         self.fold(record.event)
                     except CODEC_ERRORS as error:
@@ -92,13 +94,20 @@ class Notes:
                 seq=self._seq + 1,
             )
 
+    def _concerns(self, event: Event) -> bool:
+        return event.loop_id == self.loop_id or isinstance(event, ev.MessagesRetracted)
+
     def fold(self, event: Event) -> None:
         turn_id = event.turn_id
         if isinstance(event, ev.InternalNote):
             self._fold_internal(event)
         elif isinstance(event, ev.TurnStarted):
+            self._starts[event.event_id] = turn_id
             if event.message is not None:
                 self.unsent[turn_id] = event.message
+        elif isinstance(event, ev.MessagesRetracted):
+            turn_ids = {self._starts.pop(id_) for id_ in event.event_ids if id_ in self._starts}
+            self.retract(set(event.event_ids), turn_ids)
         elif isinstance(event, ev.StepDone):
             if not event.partial:
                 self.unsent.pop(turn_id, None)  # Something else has answered it.
@@ -113,6 +122,11 @@ class Notes:
 
     def fold_note(self, note: Note, turn_id: str | None) -> None:
         raise NotImplementedError
+
+    def retract(self, event_ids: set[str], turn_ids: set[str | None]) -> None:
+        """Someone has taken messages back, as a chat's "regenerate" does with whole turns."""
+        for turn_id in turn_ids:
+            self.unsent.pop(turn_id, None)
 
     def _fold_internal(self, event: ev.InternalNote) -> None:
         if event.topic == _TOOL_OUTCOME:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integrations.shops import SHOPS
+from tests.integrations.shops import SHOPS, make_shop
 
 
 @pytest.fixture
@@ -15,5 +15,5 @@ def framework(request):
 
 
 @pytest.fixture
-def shop(framework):
-    return SHOPS[framework]()
+def shop(framework, tmp_path):
+    return make_shop(framework, tmp_path)

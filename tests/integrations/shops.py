@@ -67,6 +67,9 @@ class Shop:
                 return Reply("Let me check. ", [(next(ids), n, int(o)) for n, o in calls])
         return Reply("All done. " if made else "Hello there. ", [])
 
+    def call_ids(self, seen, made):
+        return (f"call_{n}" for n in itertools.count())
+
     async def words(self, reply):
         for word in reply.text.split():
             yield word + " "
@@ -94,9 +97,6 @@ class PydanticShop(Shop):
         @self.agent.tool_plain
         async def lookup(order: int) -> str:
             return await self.tool("lookup", order)
-
-    def call_ids(self, seen, made):
-        return (f"call_{n}" for n in itertools.count())
 
     async def run(self, session, prompt=None, **options):
         """The final text, or None if the run stopped for approvals."""
@@ -226,6 +226,14 @@ class OpenAIShop(Shop):
 
 
 SHOPS = {"pydantic_ai": PydanticShop, "openai_agents": OpenAIShop}
+
+
+def make_shop(framework, folder):
+    if framework == "langgraph":
+        from tests.integrations.graph_shop import GraphShop
+
+        return GraphShop(folder)
+    return SHOPS[framework]()
 
 
 def told(shop):

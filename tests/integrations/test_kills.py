@@ -15,16 +15,28 @@ ROOT = Path(__file__).parents[2]
 
 
 # Each start costs seconds of imports, so the two stores and the two modes are paired.
-@pytest.fixture(
-    params=[("files", True), ("postgres", False)], ids=["files-streamed", "postgres-whole"]
-)
+SETTINGS = [
+    ("pydantic_ai", "files", True),
+    ("pydantic_ai", "postgres", False),
+    ("openai_agents", "files", False),
+    ("openai_agents", "postgres", True),
+    ("langgraph", "files", True),
+]
+
+
+@pytest.fixture(params=SETTINGS, ids=lambda setting: "-".join(map(str, setting)))
 def setting(request):
     return request.param
 
 
 @pytest.fixture
+def framework(setting):
+    return setting[0]
+
+
+@pytest.fixture
 def target(request, setting, tmp_path):
-    if setting[0] == "postgres":
+    if setting[1] == "postgres":
         return request.getfixturevalue("postgres_url")
     return str(tmp_path / "store")
 
@@ -37,7 +49,7 @@ async def workers(framework, target, setting, tmp_path):
     class Workers:
         async def start(self, **options):
             options |= {"framework": framework, "target": target, "ledger": str(ledger)}
-            arguments = json.dumps({"stream": setting[1], **options})
+            arguments = json.dumps({"stream": setting[2], **options})
             command = (sys.executable, "-m", "tests.integrations.worker", arguments)
             started.append(
                 await asyncio.create_subprocess_exec(*command, cwd=ROOT, stdin=PIPE, stdout=PIPE)

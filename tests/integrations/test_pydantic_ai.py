@@ -153,11 +153,24 @@ async def test_every_way_to_drive_a_run_is_journaled(shop, session, way):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_calls_that_come_with_a_streamed_final_text_get_their_results(shop, session, stream):
     journal = [Journal(session, stream=stream)]
-    async with shop.agent.run_stream("lookup:6 refund:7", capabilities=journal) as run:
+    async with shop.agent.run_stream("lookup:6", capabilities=journal) as run:
         assert await run.get_output() == "Let me check. "
     await shop.run(session, "thanks")
-    assert [text[:11] for text in told(shop)] == ["lookup 6 ok", "Not run: th"]
-    assert (shop.ran, session.open_gates) == (["lookup:6"], [])
+    assert (shop.ran, told(shop)) == (["lookup:6"], ["lookup 6 ok"])
+    assert (await session.transcript()).turns[0].tool_calls[0].result.text == "lookup 6 ok"
+
+
+@pytest.mark.parametrize("wait", [True, False])
+async def test_an_approval_after_streamed_text_is_a_gate_before_the_caller_sees_it(
+    shop, session, wait
+):
+    journal = [Journal(session, wait=wait)]
+    async with shop.agent.run_stream("lookup:6 refund:7", capabilities=journal) as run:
+        assert isinstance(await run.get_output(), DeferredToolRequests)
+        assert len(session.open_gates) == 1
+    await approve_all(session)
+    assert await shop.run(session) == "All done. "
+    assert (shop.ran, told(shop)) == (["lookup:6", "refund:7"], ["lookup 6 ok", "refund 7 ok"])
 
 
 async def test_leaving_a_stream_early_keeps_the_text_so_far(shop, session):
@@ -296,6 +309,18 @@ async def test_tool_visibility_is_honoured(shop, harness, session):
     public = await public_bytes(harness)
     assert told(shop) == ["SECRET balance", "SECRET score"]
     assert b"balance" in public and b"SECRET" not in public and b"fraud" not in public
+
+
+async def test_a_private_tool_that_needs_approval_shows_its_call_alone(shop, harness, session):
+    @shop.agent.tool_plain(ui_visibility="private", requires_approval=True)
+    async def block(order: int) -> str:
+        return "SECRET " + await shop.tool("block", order)
+
+    await shop.run(session, "block:1")
+    assert [gate.title for gate in session.open_gates] == ["Run block?"]
+    await approve_all(session)
+    assert (await shop.run(session), shop.ran) == ("All done. ", ["block:1"])
+    assert b"SECRET" not in await public_bytes(harness)
 
 
 class Verdict(BaseModel):

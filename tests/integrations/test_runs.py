@@ -287,6 +287,8 @@ async def test_one_function_serves_new_and_resumed_turns(shop, session, stream):
     await approve_all(session)
     async with session.resume() as turn:
         assert await agent(turn) == "All done. "
+        with pytest.raises(hr.TurnStateError, match="one run"):
+            await shop.run(turn, "another")
     async with session.turn("thanks") as turn:
         await shop.run(turn, stream=stream)  # With no prompt, the turn's own.
         with pytest.raises(hr.TurnStateError, match="one run"):
@@ -294,6 +296,19 @@ async def test_one_function_serves_new_and_resumed_turns(shop, session, stream):
     assert (prompts(shop), await statuses(session)) == (["refund:7", "thanks"], ["done", "done"])
     users = [m.text for m in (await session.transcript()).messages() if m.role == "user"]
     assert users == ["refund:7", "thanks"]
+
+
+async def test_a_run_that_failed_can_be_tried_again_in_its_turn(shop, session):
+    async def fail():
+        del shop.hooks["after tools"]
+        raise ConnectionError
+
+    shop.hooks["after tools"] = fail
+    async with session.turn("lookup:7") as turn:
+        with pytest.raises(ConnectionError):
+            await shop.run(turn, "lookup:7")
+        assert await shop.run(turn, "lookup:7") == "All done. "
+    assert (shop.ran, prompts(shop)) == (["lookup:7"], ["lookup:7"])
 
 
 async def test_a_stored_final_answer_is_given_again_with_no_request(shop, session):
@@ -341,6 +356,35 @@ async def test_a_sub_agent_has_a_history_of_its_own(shop, session):
     assert prompts(shop) == ["inner"]
     await shop.run(session, "again")
     assert prompts(shop) == ["outer", "again"]
+
+
+async def test_turns_that_are_taken_back_leave_the_models_history(shop, session):
+    async def replace(first, prompt):
+        turns = (await session.transcript()).turns[first:]
+        taken = hr.MessagesRetracted(event_ids=[e.event_id for t in turns for e in t.events])
+        async with session.turn(prompt, abandon=True, events=[taken]) as turn:
+            await shop.run(turn)
+
+    for prompt in ("lookup:1", "two", "refund:3"):
+        await shop.run(session, prompt)
+    await replace(1, "edited")
+    await replace(3, "edited again")
+    await shop.run(session, "next")
+    assert (prompts(shop), told(shop)) == (["lookup:1", "edited again", "next"], ["lookup 1 ok"])
+    await replace(0, "afresh")
+    assert shop.requests[-1] == [("user", "afresh")]
+
+
+async def test_text_of_another_class_is_text(shop, session):
+    class Markup(str):
+        pass
+
+    async def tool(name, order):
+        return Markup("marked")
+
+    shop.tool = tool
+    await shop.run(session, Markup("lookup:7"))
+    assert (told(shop), await calls(session)) == (["marked"], [("lookup", "done")])
 
 
 async def test_any_text_is_kept(shop, session):

@@ -10,7 +10,7 @@ import signal
 import sys
 
 import harness_replay as hr
-from tests.integrations.shops import SHOPS, next_gate
+from tests.integrations.shops import make_shop, next_gate
 
 
 async def die():
@@ -18,7 +18,7 @@ async def die():
 
 
 async def main(framework, target, ledger, prompt=None, approve=None, die_at=None, **options):
-    shop = SHOPS[framework]()
+    shop = make_shop(framework, os.path.dirname(ledger))
 
     async def refund():
         with open(ledger, "a") as file:

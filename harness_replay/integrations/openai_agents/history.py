@@ -60,9 +60,13 @@ class History(Notes):
         self.pauses: dict[str | None, StateNote] = {}
         self.agents: dict[str | None, str | None] = {}
         self._call_keys: dict[tuple[str | None, str | None], tuple[int, str]] = {}
+        self._after_removal = False
 
     def fold(self, event: Event) -> None:
         super().fold(event)
+        self._after_removal = (
+            isinstance(event, ev.InternalNote) and event.topic == RemovedNote.topic
+        )
         if isinstance(event, (ev.ToolStarted, ev.GateOpened)):
             call = event.gate if isinstance(event, ev.GateOpened) else event
             self._call_keys[event.turn_id, call.tool_call_id] = (len(self.entries), call.key)
@@ -85,6 +89,17 @@ class History(Notes):
         elif isinstance(note, StateNote):
             apply_splice(self.state_pieces, note.state)
             self.pauses = {turn_id: note}
+
+    def retract(self, event_ids: set[str], turn_ids: set[str | None]) -> None:
+        super().retract(event_ids, turn_ids)
+        if not self._after_removal:  # Our own removals say exactly which items go.
+            self.entries = [
+                entry
+                for entry in self.entries
+                if not (
+                    entry.shown_by in event_ids if entry.shown_by else entry.turn_id in turn_ids
+                )
+            ]
 
     def stand_ins(self, for_turn: str) -> list[tuple[Item, Fate]]:
         """Outputs for the calls that unfinished turns left open, with what is known of each."""

@@ -36,6 +36,7 @@ from harness_replay.integrations.openai_agents.claims import Claim
 from harness_replay.integrations.openai_agents.history import History, ItemsNote
 from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.session import latest
+from harness_replay.journal.encoding import mend_text
 from harness_replay.session import keys
 from harness_replay.session.turn import Turn
 
@@ -119,8 +120,8 @@ class Recorder(RunHooks[Any]):
     # The SDK's `Session` protocol.
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
-        entries = enumerate(self.stored.entries)
-        return latest([entry for place, entry in entries if place not in self.ahead], limit)
+        entries, ahead = enumerate(self.stored.entries), set(self.ahead)
+        return latest([entry for place, entry in entries if place not in ahead], limit)
 
     async def add_items(self, new: list[TResponseInputItem]) -> None:
         entries, fresh = self.stored.entries, []
@@ -238,4 +239,4 @@ def _fate_of(context: ToolContext[Any], tool: Tool, result: object) -> Fate:
         )
         if result == timed_out:
             return UNKNOWN
-    return Fate("done", result)
+    return Fate("done", mend_text(result))

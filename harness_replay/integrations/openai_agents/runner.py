@@ -116,7 +116,7 @@ def _new_turn(session: Session, stored: History, input: Input, abandon: bool) ->
     message: Message | None = None
     # The turn's message is its first shown one, if that is the user's.
     for place, item in enumerate(listed):
-        if shown := items.shown([item]):
+        if shown := items.shown([json.loads(items.dump(item))]):
             if shown[0].role == "user":
                 events += [*one_by_one(listed[:place]), _prompt_note(item, turn_id)]
                 message, listed = shown[0], listed[place + 1 :]
@@ -127,9 +127,8 @@ def _new_turn(session: Session, stored: History, input: Input, abandon: bool) ->
 
 async def _join(turn: Turn, stored: History, input: Input | None) -> Input | None:
     """Store the input in a turn that has begun. None if the turn has a run to go on with."""
+    approvals.check_one_run(turn, input)
     if turn.id in stored.agents:
-        if input is not None and not turn.resumed:
-            raise approvals.second_run(turn)
         return None
     if input is None:
         input = [] if turn.message is None else [items.as_item(turn.message)]

@@ -85,7 +85,7 @@ class JournalSession:
 
 
 def _removal(entries: list[Entry]) -> list[Event]:
-    events: list[Event] = [RemovedNote(count=len(entries)).event(loop_id=ev.MAIN_LOOP)]
-    if shown := list(dict.fromkeys(entry.shown_by for entry in entries if entry.shown_by)):
-        events.append(ev.MessagesRetracted(loop_id=ev.MAIN_LOOP, event_ids=shown))
-    return events
+    note = RemovedNote(count=len(entries)).event(loop_id=ev.MAIN_LOOP)
+    shown = list(dict.fromkeys(entry.shown_by for entry in entries if entry.shown_by))
+    # Even an empty one: the retraction that follows the note is known by that to be ours.
+    return [note, ev.MessagesRetracted(loop_id=ev.MAIN_LOOP, event_ids=shown)]

@@ -107,9 +107,7 @@ class _Run(AbstractCapability[Any]):
         try:
             result = await handler()
             if self._begun:
-                await self._recorder.store_end(
-                    result.all_messages(), result.output, self._output_call_id
-                )
+                await self._end(result)
         except BaseException as error:
             # Nothing is stored here: a failure is recovered from just as a crash is.
             if self._held is not None:
@@ -130,7 +128,12 @@ class _Run(AbstractCapability[Any]):
         if isinstance(node, UserPromptNode):
             return await self._begin(ctx, node)
         await self._recorder.store_response(ctx.messages)
-        if isinstance(node, ModelRequestNode) and self._prompts:
+        if final := getattr(node, "final_result", None):
+            # The end of `run_stream`, which asks no handler about its last response's approvals.
+            self._output_call_id = final.tool_call_id
+            if isinstance(final.output, DeferredToolRequests):
+                await self._ask(final.output, wait=False)
+        elif isinstance(node, ModelRequestNode) and self._prompts:
             parts = list(node.request.parts)
             own = parts and isinstance(parts[-1], ai.UserPromptPart) and not self._continues
             place = len(parts) - bool(own)
@@ -154,8 +157,9 @@ class _Run(AbstractCapability[Any]):
         handler: Callable[[ModelRequestContext], Awaitable[ai.ModelResponse]],
     ) -> ai.ModelResponse:
         await self._recorder.store(ctx.messages)
+        self._recorder.request_sent()
         response = await handler(request_context)
-        self._recorder.responded = True
+        self._recorder.response_received()
         return response
 
     async def wrap_run_event_stream(
@@ -164,10 +168,7 @@ class _Run(AbstractCapability[Any]):
         events: Any = super().wrap_run_event_stream(ctx, stream=stream)
         async with contextlib.aclosing(events):
             async for event in events:
-                if token := _token_in(event):
-                    self._recorder.turn.delta(token[0], channel=token[1])
-                elif isinstance(event, ai.FinalResultEvent):
-                    self._output_call_id = event.tool_call_id
+                self._recorder.on_stream_event(event)
                 yield event
 
     async def wrap_tool_execute(
@@ -180,15 +181,28 @@ class _Run(AbstractCapability[Any]):
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
         recorder = self._recorder
-        await recorder.store_response(ctx.messages)  # `run_stream` ends with no further node.
+        await recorder.store_response(ctx.messages)
         key = recorder.key_of(call) + (APPROVED if ctx.tool_call_approved else "")
         return await tools.run_once(recorder.turn, key, call, lambda: handler(args))
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
-        recorder, options = self._recorder, self._options
-        await recorder.store_response(ctx.messages)
+        await self._recorder.store_response(ctx.messages)
+        answers = await self._ask(requests, wait=self._options.wait)
+        # What the caller supplied is for the calls that were waiting, not for later ones.
+        results, self._supplied = self._supplied, DeferredToolResults()
+        for call, answer in zip(requests.approvals, answers or (), strict=False):
+            refusal = approvals.refusal(answer)
+            results.approvals[call.tool_call_id] = True if refusal is None else ToolDenied(refusal)
+            if answer.by is not None:
+                results.answered_by[call.tool_call_id] = answer.by
+        return results if results.approvals or results.calls else None
+
+    async def _ask(
+        self, requests: DeferredToolRequests, *, wait: bool
+    ) -> list[ev.GateResolved] | None:
+        recorder = self._recorder
         questions = [
             approvals.Question(
                 recorder.key_of(call),
@@ -198,17 +212,16 @@ class _Run(AbstractCapability[Any]):
             )
             for call in requests.approvals
         ]
-        answers = await approvals.ask_all(
-            recorder.turn, questions, wait=options.wait, deadline=options.deadline
+        return await approvals.ask_all(
+            recorder.turn, questions, wait=wait, deadline=self._options.deadline
         )
-        # What the caller supplied is for the calls that were waiting, not for later ones.
-        results, self._supplied = self._supplied, DeferredToolResults()
-        for call, answer in zip(requests.approvals, answers or (), strict=False):
-            refusal = approvals.refusal(answer)
-            results.approvals[call.tool_call_id] = True if refusal is None else ToolDenied(refusal)
-            if answer.by is not None:
-                results.answered_by[call.tool_call_id] = answer.by
-        return results if results.approvals or results.calls else None
+
+    async def _end(self, result: AgentRunResult[Any]) -> None:
+        history, output = result.all_messages(), result.output
+        await self._recorder.store(history)
+        # A paused turn gets its other calls' results when it is resumed.
+        if not (isinstance(output, DeferredToolRequests) and output.approvals):
+            await self._recorder.store_last_results(history, output, self._output_call_id)
 
     async def _begin(self, ctx: RunContext[Any], node: UserPromptNode[Any, Any]) -> Any:
         place, prompt, supplied = (
@@ -225,6 +238,7 @@ class _Run(AbstractCapability[Any]):
             history = list(ctx.messages)
         if isinstance(place, Turn):
             turn = place
+            approvals.check_one_run(turn, prompt if supplied is None else None)
         elif supplied is None and not adopted:
             turn = approvals.resumed(place) if prompt is None else self._new_turn(place, prompt)
         elif not adopted and (
@@ -247,7 +261,7 @@ class _Run(AbstractCapability[Any]):
         self._recorder, self._begun = Recorder(turn, stored, history), True
         ctx.messages[:] = history
         if self._continues:
-            return self._continued(node, turn)
+            return self._continued(node)
         for turn_id in stored.unsent:
             if turn_id != turn.id:
                 self._prompts += stored.prompt_parts(turn_id)
@@ -258,7 +272,7 @@ class _Run(AbstractCapability[Any]):
             return dataclasses.replace(node, user_prompt=messages.as_prompt(turn.message))
         return node
 
-    def _continued(self, node: UserPromptNode[Any, Any], turn: Turn) -> UserPromptNode[Any, Any]:
+    def _continued(self, node: UserPromptNode[Any, Any]) -> UserPromptNode[Any, Any]:
         prompt, supplied = node.user_prompt, node.deferred_tool_results
         if supplied is not None:
             self._supplied = DeferredToolResults(
@@ -267,8 +281,6 @@ class _Run(AbstractCapability[Any]):
             if prompt is not None:
                 self._prompts.append(ai.UserPromptPart(prompt))
                 self._recorder.unshown.append(messages.shown_prompt(prompt))
-        elif prompt is not None and not turn.resumed:
-            raise approvals.second_run(turn)
         return dataclasses.replace(node, user_prompt=None, deferred_tool_results=None)
 
     def _new_turn(self, session: Session, prompt: messages.Prompt | None) -> Turn:
@@ -278,20 +290,6 @@ class _Run(AbstractCapability[Any]):
             notes.append(PromptNote(request=messages.dump(request)).event())
         message = None if prompt is None else messages.shown_prompt(prompt)
         return session.turn(message, abandon=self._options.abandon, events=notes)
-
-
-def _token_in(event: ai.AgentStreamEvent) -> tuple[str, ev.Channel] | None:
-    if isinstance(event, ai.PartStartEvent):
-        if isinstance(event.part, ai.TextPart):
-            return event.part.content, "text"
-        if isinstance(event.part, ai.ThinkingPart):
-            return event.part.content, "thinking"
-    elif isinstance(event, ai.PartDeltaEvent):
-        if isinstance(event.delta, ai.TextPartDelta):
-            return event.delta.content_delta, "text"
-        if isinstance(event.delta, ai.ThinkingPartDelta):
-            return event.delta.content_delta or "", "thinking"
-    return None
 
 
 def _check_given(

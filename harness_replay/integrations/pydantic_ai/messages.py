@@ -117,7 +117,7 @@ def _shown_content(items: Iterable[object]) -> list[TextBlock | MediaBlock]:
     blocks: list[TextBlock | MediaBlock] = []
     for item in items:
         if isinstance(item, str):
-            blocks.append(TextBlock(item))
+            blocks.append(TextBlock(mend_text(item)))
         elif isinstance(item, ai.TextContent):
             blocks.append(TextBlock(item.content))
         elif isinstance(item, (ai.BinaryContent, ai.FileUrl, ai.UploadedFile)):

@@ -7,11 +7,13 @@ import anyio.to_thread
 from pydantic_ai import DeferredToolRequests, PendingModelResponse
 from pydantic_ai import messages as ai
 
+from harness_replay._ids import new_id
+from harness_replay.events import types as ev
 from harness_replay.events.messages import Message
 from harness_replay.integrations.approvals import free_key
 from harness_replay.integrations.notes import UNKNOWN
 from harness_replay.integrations.pydantic_ai import messages, tools
-from harness_replay.integrations.pydantic_ai.history import History, HistoryNote
+from harness_replay.integrations.pydantic_ai.history import PRIVATE, History, HistoryNote
 from harness_replay.integrations.splices import splice
 from harness_replay.session.turn import Turn
 
@@ -51,17 +53,47 @@ def with_every_call_answered(
     return _with_results(history, parts)
 
 
+def _token_in(event: ai.AgentStreamEvent) -> tuple[str, ev.Channel] | None:
+    if isinstance(event, ai.PartStartEvent):
+        if isinstance(event.part, ai.TextPart):
+            return event.part.content, "text"
+        if isinstance(event.part, ai.ThinkingPart):
+            return event.part.content, "thinking"
+    elif isinstance(event, ai.PartDeltaEvent):
+        if isinstance(event.delta, ai.TextPartDelta):
+            return event.delta.content_delta, "text"
+        if isinstance(event.delta, ai.ThinkingPartDelta):
+            return event.delta.content_delta or "", "thinking"
+    return None
+
+
 class Recorder:
     def __init__(self, turn: Turn, stored: History, restored: Sequence[ai.ModelMessage]) -> None:
         self.turn = turn
         # The model has answered, and the answer is not stored yet.
-        self.responded = False
+        self._responded = False
         # Prompts that no `TurnStarted` shows.
         self.unshown: list[Message] = []
         self._stored = stored
         self._shown = {(part.tool_call_id, part.timestamp) for part in _results(restored)}
         self._given_keys: set[str] = set()
         self._lock = asyncio.Lock()
+        # The parts of the response in flight, until it is stored.
+        self._parts: dict[int, ai.ModelResponsePart] | None = None
+
+    def request_sent(self) -> None:
+        self._parts = {}
+
+    def response_received(self) -> None:
+        self._responded, self._parts = self._parts is not None, None
+
+    def on_stream_event(self, event: ai.AgentStreamEvent) -> None:
+        if token := _token_in(event):
+            self.turn.delta(token[0], channel=token[1])
+        if self._parts is not None and isinstance(event, (ai.PartStartEvent, ai.PartEndEvent)):
+            if isinstance(event, ai.PartStartEvent) and event.index == 0:
+                self._parts.clear()  # Another attempt.
+            self._parts[event.index] = event.part
 
     async def store(self, history: Sequence[ai.ModelMessage]) -> None:
         """Store how the history has changed, and show what is new, in one batch."""
@@ -69,18 +101,23 @@ class Recorder:
             await self._store(list(history))
 
     async def store_response(self, history: Sequence[ai.ModelMessage]) -> None:
+        """Before anything acts on a response, it is stored."""
         async with self._lock:
-            if self.responded:
+            if self._parts:
+                # `run_stream` acts on its last response before the history has it. This copy
+                # stands in until the run ends.
+                history = [*history, ai.ModelResponse(list(self._parts.values()))]
+                self._responded, self._parts = True, None
+            if self._responded:
                 await self._store(list(history))
 
-    async def store_end(
+    async def store_last_results(
         self, history: list[ai.ModelMessage], output: object, output_call_id: str | None
     ) -> None:
-        """`run_stream` shows no hook the results of its last calls, so they are rebuilt here."""
-        await self.store(history)
+        """`run_stream` shows no hook the results of its last calls, so they are rebuilt."""
         waiting = set()
         if isinstance(output, DeferredToolRequests):
-            waiting = {call.tool_call_id for call in (*output.calls, *output.approvals)}
+            waiting = {call.tool_call_id for call in output.calls}
         parts: list[ai.ModelRequestPart] = []
         for call in _unanswered(history):
             if call.tool_call_id in waiting or isinstance(output, PendingModelResponse):
@@ -97,14 +134,16 @@ class Recorder:
         stem = tools.stem_of(call)
         ours = self._stored.calls_turn == self.turn.id
         known = self._stored.key_of(call.tool_call_id, stem) if ours else None
-        return known or self._new_key(stem)
+        return known or self._new_key(call)
 
-    def _new_key(self, stem: str) -> str:
+    def _new_key(self, call: ai.ToolCallPart) -> str:
+        if call.ui_visibility == "private":
+            return PRIVATE + new_id()
         stored = self._stored
         self._given_keys.update(stored.fates[self.turn.id])
         if stored.calls_turn == self.turn.id:
             self._given_keys |= stored.keys
-        key = free_key(stem, self._given_keys)
+        key = free_key(tools.stem_of(call), self._given_keys)
         self._given_keys.add(key)
         return key
 
@@ -113,7 +152,7 @@ class Recorder:
         await stored.catch_up()
         # All of it, every time: processors and dynamic prompts change old messages in place.
         texts = await anyio.to_thread.run_sync(lambda: [messages.dump(m) for m in history])
-        response = last_response(history) if self.responded else None
+        response = last_response(history) if self._responded else None
         if texts == stored.texts and response is None:
             return
         note = HistoryNote(messages=splice(stored.texts, texts))
@@ -122,12 +161,11 @@ class Recorder:
             if message is response:
                 shown += messages.shown_response(response)
                 note.calls = [
-                    (call.tool_call_id, self._new_key(tools.stem_of(call)))
-                    for call in response.tool_calls
+                    (call.tool_call_id, self._new_key(call)) for call in response.tool_calls
                 ]
             shown += self._newly_shown(message)
         shown += self.unshown
-        self.responded, self.unshown = False, []
+        self._responded, self.unshown = False, []
         if shown or response is not None:
             await self.turn.step(shown, events=[note.event()])
         else:
