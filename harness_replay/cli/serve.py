@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 import secrets
 import signal
 import socket
@@ -83,8 +84,8 @@ async def serve(
     """Show the store's sessions in a browser, live, and answer their gates."""
     from harness_replay.web import loopback  # Imported late: it needs the extra.
 
-    if token is not None and not (token.isascii() and token.isprintable() and token.strip()):
-        raise click.BadParameter("it must be printable ASCII, and not empty.", param_hint="--token")
+    if token is not None and not re.fullmatch("[!-~]+", token):
+        raise click.BadParameter("it must be ASCII, without spaces.", param_hint="--token")
     # uvicorn stops serving and then raises the signal again. Close the store too, if that is quick.
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_CLOSE_SECONDS))
     async with open_store(store, write=not read_only) as harness:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from harness_replay.web.problems import Refusal
@@ -49,10 +50,16 @@ class Access:
                 raise Refusal(403, "ForbiddenOrigin", message)
 
     async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
-        return bool(await self._authorize(request, session_id, action))
+        """For a choice within a request. A refusal that `authorize` raises is a no."""
+        try:
+            return bool(await self._authorize(request, session_id, action))
+        except HTTPException as refusal:
+            if refusal.status_code not in (401, 403, 404):
+                raise
+            return False
 
     async def require(self, request: Request, session_id: str | None, action: Action) -> None:
-        if not await self.allows(request, session_id, action):
+        if not await self._authorize(request, session_id, action):
             raise Refusal(403, "Forbidden", f"the action {action!r} is not allowed here")
 
     async def who(self, request: Request) -> str | None:

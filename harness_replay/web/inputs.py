@@ -51,7 +51,7 @@ async def read_json(request: Request, shape: type[T], max_bytes: int) -> T:
     try:
         return _decode(body or b"{}", shape)
     except msgspec.ValidationError as error:
-        raise bad_request(f"the body does not fit this route: {error}"[:500]) from None
+        raise bad_request(f"the body does not fit this route: {error}") from None
     except (ValueError, RecursionError, msgspec.MsgspecError):
         raise bad_request("the body is not valid JSON, or is nested too deeply") from None
 

@@ -13,6 +13,8 @@ from harness_replay.journal.encoding import to_json
 
 RETRY_SECONDS = 1
 
+# A message may quote the request.
+_MESSAGE_CHARS = 2000
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 # The errors whose own text speaks of nothing but the request. The first match counts.
@@ -62,7 +64,7 @@ class Problem(NamedTuple):
         return self.status == 503
 
     def fields(self) -> dict[str, object]:
-        return {"error": self.error, "seq": self.seq, "message": self.message}
+        return {"error": self.error, "seq": self.seq, "message": self.message[:_MESSAGE_CHARS]}
 
     def response(self) -> Response:
         retry = {"retry-after": str(RETRY_SECONDS)} if self.passing else {}

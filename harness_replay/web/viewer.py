@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import hashlib
+from contextlib import aclosing
 from importlib.resources import files
 
 from starlette.requests import Request
@@ -15,8 +16,10 @@ from harness_replay.events.base import Delivery
 from harness_replay.harness import Harness
 from harness_replay.limits import MAX_SEQ
 from harness_replay.web import inputs
+from harness_replay.web.frames import event_json
 from harness_replay.web.picture import Picture
 from harness_replay.web.problems import is_outage, json_response, problem_of
+from harness_replay.web.reading import backwards
 from harness_replay.web.service import Service
 
 # In this order they make one module. One response holds the whole page, so `authorize` guards all
@@ -58,12 +61,12 @@ async def page(service: Service, request: Request) -> Response:
 async def view(service: Service, request: Request) -> Response:
     """The last events up to a seq, folded. The cost does not grow with the journal."""
     session_id, harness = await service.session_for(request, "read"), service.harness
-    most = service.limits.page_items
-    limit = min(inputs.seq_in_query(request, "events") or 1, most)
+    limits = service.limits
+    limit = min(inputs.seq_in_query(request, "events") or 1, limits.page_items)
     at, damage = inputs.seq_in_query(request, "at"), None
     while True:
         try:
-            window, earlier = await _window(harness, session_id, at, limit)
+            window, earlier = await _window(harness, session_id, at, limit, limits.page_bytes)
             break
         except ReplayError as error:
             if is_outage(error) or not error.seq or (at is not None and error.seq > at):
@@ -82,7 +85,8 @@ async def view(service: Service, request: Request) -> Response:
             "first_seq": window[0].seq if window else 0,
             "last_seq": window[-1].seq if window else 0,
             "earlier": earlier,
-            "max_events": most,
+            "max_events": limits.page_items,
+            "cut_short": len(window) < limit,
             "damage": damage,
             "can": can,
         }
@@ -90,16 +94,23 @@ async def view(service: Service, request: Request) -> Response:
 
 
 async def _window(
-    harness: Harness, session_id: str, at: int | None, limit: int
+    harness: Harness, session_id: str, at: int | None, limit: int, max_bytes: int
 ) -> tuple[list[Delivery], bool]:
     """The events, and whether there are earlier ones."""
     before = None if at is None else min(at + 1, MAX_SEQ)
-    found = await harness.latest(session_id, limit + _SLACK_EVENTS, before=before)
-    if len(found) < limit + _SLACK_EVENTS:
-        return found, False
-    for start in range(_SLACK_EVENTS, 0, -1):
-        event, previous = found[start].event, found[start - 1].event
-        begins = isinstance(event, ev.TurnStarted) and event.parent_turn_id is None
-        if begins and not isinstance(previous, ev.LoopStarted):
-            return found[start:], True
-    return found[_SLACK_EVENTS:], True
+    found: list[Delivery] = []
+    async with aclosing(backwards(harness, session_id, before)) as deliveries:
+        async for delivery in deliveries:
+            max_bytes -= len(event_json(*delivery))
+            full = len(found) >= limit + _SLACK_EVENTS or max_bytes < 0
+            if found and (full or (len(found) >= limit and _begins_turn(found[-1], delivery))):
+                return found[::-1], True
+            found.append(delivery)
+    return found[::-1], False
+
+
+def _begins_turn(delivery: Delivery, previous: Delivery) -> bool:
+    """A user's turn, that is. In Go's journals only its loop marks a sub-agent's."""
+    event, loop = delivery.event, previous.event
+    delegated = isinstance(loop, ev.LoopStarted) and loop.parent_loop_id is not None
+    return isinstance(event, ev.TurnStarted) and event.parent_turn_id is None and not delegated

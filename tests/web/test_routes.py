@@ -74,6 +74,8 @@ async def test_a_reader_cannot_write(serve, memory):
 
 async def test_lists_are_filtered_and_their_pages_name_no_hidden_session(serve, harness):
     async def even_only(request, session_id, action):
+        if session_id == "3":
+            raise HTTPException(404)
         return action == "list" or int(session_id) % 2 == 0
 
     for n in range(9):

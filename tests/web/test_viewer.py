@@ -237,5 +237,20 @@ async def test_a_store_that_go_wrote(open_page, page, connect):
     assert await page.locator(".gate button").count() == 0
     messages = (await client.get(f"/chat/{info.id}/messages")).json()
     parts = [part for message in messages for part in message["parts"]]
-    assert [p["type"][5:] for p in parts if p["type"].startswith("tool-")] == [*tools, "approval"]
+    names = [part["type"][5:] for part in parts if part["type"].startswith("tool-")]
+    assert ([name for name in names if name != "approval"], names.count("approval")) == (tools, 4)
     assert [message["role"] for message in messages].count("user") == 7
+
+
+async def test_a_window_is_bounded_in_bytes_and_begins_with_a_turn(serve, memory):
+    async with memory.session("chat") as session:
+        for _ in range(3):
+            async with session.turn("hi") as turn:
+                for _ in range(5):
+                    await turn.step("x" * 1000)
+    for page_bytes, steps, continued in ((10**6, 5, False), (3500, 2, True)):
+        client = await serve(memory, viewer=True, page_bytes=page_bytes)
+        view = (await client.get("/sessions/chat/view?events=4")).json()
+        (turn,) = view["items"]
+        assert (view["earlier"], turn["continued"], turn["status"]) == (True, continued, "done")
+        assert [item["role"] for item in turn["items"]].count("assistant") == steps

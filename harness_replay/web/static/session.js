@@ -48,7 +48,7 @@ class SessionPage {
 
   showEarlier() {
     const view = this.#view;
-    const atMost = this.#windowEvents >= view.max_events || view.cutShort;
+    const atMost = this.#windowEvents >= view.max_events || view.cut_short;
     if (atMost) return go({ at: view.first_seq - 1 });
     this.#windowEvents = Math.min(this.#windowEvents + 2 * WINDOW_EVENTS, view.max_events);
     this.#refresh({ keepFromEnd: true });
@@ -153,7 +153,7 @@ class SessionPage {
     if (place.tab === "events") {
       const limit = Math.min(this.#windowEvents, view.max_events);
       ({ events, more: view.earlier } = await this.#get("history", { before: view.last_seq + 1, limit }, exactNumbers));
-      Object.assign(view, { first_seq: events[0]?.seq, cutShort: events.length < limit });
+      Object.assign(view, { first_seq: events[0]?.seq, cut_short: events.length < limit });
     }
     if (place !== this.#place || this.#closed.signal.aborted) return;
     this.#view = Object.assign(view, { at, events });
