@@ -41,6 +41,8 @@ class Cursor(Generic[T]):
         self._snapshot = snapshot
         self._next_seq = max(first, 1)
         self._last = last
+        # The last seq to read: the last wanted, or the tip.
+        self._stop = 0
         self._page = b""
         self._page_offset = 0
         self._raw: deque[bytes] = deque()
@@ -87,6 +89,13 @@ class Cursor(Generic[T]):
                 raise self._error.with_traceback(None)
             if self._ended:
                 return False
+            if self._loading is None and self._has_slice():
+                try:
+                    self._decode_slice()
+                except Exception as error:
+                    self._keep(error)
+                await asyncio.sleep(0)
+                continue
             if self._loading is None:
                 # In a task of its own, so a caller with a short timeout still makes progress.
                 self._loading = _tasks.background(self._load())
@@ -98,12 +107,21 @@ class Cursor(Generic[T]):
         self._loading = None
         self._loaded.ring()
 
+    def _has_slice(self) -> bool:
+        return (
+            not self._raw and self._page_offset < len(self._page) and self._next_seq <= self._stop
+        )
+
     async def _load(self) -> None:
         try:
             await self._advance()
-        except HarnessError as error:
+        except Exception as error:
+            self._keep(error)
+
+    def _keep(self, error: Exception) -> None:
+        if isinstance(error, HarnessError):
             self._error = error
-        except Exception as error:  # Even StopAsyncIteration: only the tip may end a cursor.
+        else:  # Even StopAsyncIteration: only the tip may end a cursor.
             self._error = self._failure(ReplayReadError, f"cannot be read ({error!r})")
             self._error.__cause__ = error
 
@@ -111,7 +129,7 @@ class Cursor(Generic[T]):
         if self._snapshot is None:
             self._snapshot = await self._reader.snapshot(self._session_id)
         snapshot = self._snapshot
-        last = min(self._last, snapshot.tip)
+        last = self._stop = min(self._last, snapshot.tip)
         if self._next_seq > last:
             if snapshot.fault is not None and self._last > snapshot.tip:
                 raise snapshot.fault
@@ -126,10 +144,10 @@ class Cursor(Generic[T]):
                 self._page, self._page_offset = page, 0
             else:
                 self._raw.extend(page)
-        if self._raw or not self._decode_slice(last):
+        if self._raw or not self._decode_slice():
             await self._decode_one_by_one(last)
 
-    def _decode_slice(self, last: int) -> bool:
+    def _decode_slice(self) -> bool:
         page, start = self._page, self._page_offset
         end = self._page_offset = page.find(b"\n", start + SLICE_BYTES) + 1 or len(page)
         view = self._view
@@ -137,7 +155,7 @@ class Cursor(Generic[T]):
         if not view.takes_lines or not (lines := view.decoders.lines(data, self._next_seq)):
             self._raw.extend(page[start:end].removesuffix(b"\n").split(b"\n"))
             return False
-        del lines[last - self._next_seq + 1 :]
+        del lines[self._stop - self._next_seq + 1 :]
         self._next_seq += len(lines)
         self._loaded_bytes = end - start
         self._ready.extend(view.from_lines(lines))

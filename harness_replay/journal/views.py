@@ -49,7 +49,9 @@ def _line_decoder(registry: Registry) -> tuple[Any, msgspec.json.Decoder[Any]]:
 
 def _line_type(kind: str, body: Any) -> type:
     fields = [("seq", int), ("body", body)]
-    return msgspec.defstruct("Line", fields, tag=kind, tag_field="kind")
+    return msgspec.defstruct(
+        "Line", fields, tag=kind, tag_field="kind", gc=False
+    )  # Nothing points to a line.
 
 
 class View(Generic[T]):

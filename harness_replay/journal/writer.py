@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
@@ -22,14 +21,15 @@ from harness_replay.limits import MAX_INLINE_BYTES, MIB
 _CHECKPOINT_BYTES = 2 * MIB
 
 
-class Committed(NamedTuple):
+class Committed(msgspec.Struct):
     record: Record
     seq: int
     size: int
 
 
-class _Batch(NamedTuple):
+class _Batch(msgspec.Struct):
     records: list[Encoded]
+    ids: set[str]
     size: int
     result: asyncio.Future[int]
 
@@ -82,10 +82,14 @@ class Writer:
         """Queue an atomic batch. Cancelling the future does not take it back."""
         if refusal := self.failure or self._retired:
             raise refusal.with_traceback(None)
-        if len(records) > 1 and len({record.id for record in records}) < len(records):
+        ids, size = set(), 0
+        for record in records:
+            ids.add(record.id)
+            size += len(record.body)
+        if len(ids) < len(records):
             raise self._collision("one event id is in the batch twice")
         result = asyncio.get_running_loop().create_future()
-        self._queue.append(_Batch(records, sum([len(record.body) for record in records]), result))
+        self._queue.append(_Batch(records, ids, size, result))
         if self._flushing is None:
             self._start_flush()
         return result
@@ -154,15 +158,14 @@ class Writer:
         size = 0
         while self._queue:
             batch = self._queue[0]
-            batch_ids = [record.id for record in batch.records]
             size += batch.size
             if group and (
                 size > self._group_bytes
-                or len(ids) + len(batch_ids) > self._group_records
-                or not ids.isdisjoint(batch_ids)  # A repeat waits until its twin is stored.
+                or len(ids) + len(batch.ids) > self._group_records
+                or not ids.isdisjoint(batch.ids)  # A repeat waits until its twin is stored.
             ):
                 break
-            ids.update(batch_ids)
+            ids.update(batch.ids)
             group.append(self._queue.popleft())
         return group
 

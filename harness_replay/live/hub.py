@@ -94,14 +94,16 @@ class Hub:
         """Hand on records that are durable already."""
         self._end_run()
         items = []
-        for record, seq, size in records:
+        for committed in records:
+            record, seq = committed.record, committed.seq
             if isinstance(record, EventRecord) and record.event.visibility == "public":
-                items.append(Item([Delivery(record.event, seq)], self.head, size))
+                if self._subscriptions:
+                    items.append(Item([Delivery(record.event, seq)], self.head, committed.size))
                 self.head = seq
                 if self._drafts:
                     self._end_drafts(record.event)
         self.tip = records[-1].seq
-        if items and self._subscriptions:
+        if items:
             size = sum([item.size for item in items])
             for lost in [s for s in self._subscriptions if not s._offer_durable(items, size)]:
                 del self._subscriptions[lost]

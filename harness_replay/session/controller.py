@@ -147,7 +147,8 @@ class Controller:
     def _committed(self, records: list[Committed]) -> None:
         self.hub.publish(records)
         self._board.committed(self.session_id, records)
-        for record, _, _ in records:
+        for committed in records:
+            record = committed.record
             if type(record) is EventRecord and type(record.event) in _GATE_EVENTS:
                 self.gates_changed.ring()
 
