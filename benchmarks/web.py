@@ -196,7 +196,8 @@ async def run(bench: Bench) -> AsyncIterator[Row]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, clients + 256), hard))
     samples = await bench.interleave(
-        {side: partial(_measure, bench, side, clients, sends) for side in (OURS, USUAL, BATCHED)}
+        {side: partial(_measure, bench, side, clients, sends) for side in (OURS, USUAL, BATCHED)},
+        at_most=3,
     )
 
     def of(side: str, figure: str) -> list[float]:

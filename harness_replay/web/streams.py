@@ -43,21 +43,22 @@ class _Refusals:
     def __init__(self) -> None:
         self._due: dict[int, tuple[float, Problem]] = {}
 
-    def expect(self, request: Request, last_event_id: str | None, problem: Problem) -> None:
+    def expect(self, key: int, problem: Problem) -> None:
         if len(self._due) >= _MAX_REFUSALS:
             del self._due[next(iter(self._due))]
-        self._due[self._key(request, last_event_id)] = time.monotonic(), problem
+        self._due[key] = time.monotonic(), problem
 
-    def take(self, request: Request) -> Problem | None:
-        key = self._key(request, request.headers.get("last-event-id"))
+    def take(self, key: int) -> Problem | None:
         told_at, problem = self._due.pop(key, (0.0, None))
         return problem if time.monotonic() - told_at < _REFUSAL_SECONDS else None
 
-    @staticmethod
-    def _key(request: Request, last_event_id: str | None) -> int:
-        who = [request.headers.get(name) for name in ("user-agent", "cookie", "authorization")]
-        host, scope = request.client and request.client.host, request.scope
-        return hash((host, *who, scope["path"], scope["query_string"], last_event_id))
+
+def _request_key(request: Request, session_id: str, last_seq_sent: int | None = None) -> int:
+    """Names this request or, with the last seq that it was sent, its reconnect."""
+    headers, host = request.headers, request.client and request.client.host
+    who = [headers.get(name) for name in ("user-agent", "cookie", "authorization")]
+    position = headers.get("last-event-id") if last_seq_sent is None else str(last_seq_sent)
+    return hash((host, *who, session_id, request.scope["query_string"], position))
 
 
 class Streams:
@@ -140,7 +141,7 @@ class EventStreamResponse(Response):
             inputs.valid_id(self._session_id, "a session id")
             after = self._position(request)
             streams.check_room(self._limits)
-            problem = streams.refusals.take(request)
+            problem = streams.refusals.take(_request_key(request, self._session_id))
         except Refusal as refusal:
             problem = problem_of(refusal)
         if scope["method"] == "HEAD" and problem is None:
@@ -187,8 +188,8 @@ class EventStreamResponse(Response):
         except Exception as error:
             problem = problem_of(error)
         if not problem.passing:
-            sent = request.headers.get("last-event-id") if position == after else str(position)
-            self._streams.refusals.expect(request, sent, problem)
+            key = _request_key(request, session_id, None if position == after else position)
+            self._streams.refusals.expect(key, problem)
         await write(_trouble_frames(problem))
 
     def _gates_frame(self, stream: EventStream) -> bytes:

@@ -214,6 +214,25 @@ async def test_damage_is_named_after_what_is_intact(open_page, page, connect, tm
     await expect(replies(page)).to_have_text(["intact"])
 
 
+async def test_an_event_source_resumes_by_itself_and_stops_at_lasting_trouble(worker, page, agent):
+    server = await worker()
+    await start(server.client, "echo")
+    await page.goto(f"{server.url}/sessions")
+    await page.evaluate("""() => {
+        window.seen = [];
+        window.sources = [0, 999].map((after) => new EventSource(`sessions/chat/events?after=${after}`));
+        sources[0].onmessage = ({ data }) => seen.push(JSON.parse(data).type);
+        sources[1].addEventListener("failure", ({ data }) => (window.failure = JSON.parse(data)));
+    }""")
+    await page.wait_for_function("seen.length == 3 && sources[1].readyState == EventSource.CLOSED")
+    assert await page.evaluate("failure.error") == "ReplayGapError"
+    await server.terminate()
+    await server.start()
+    await start(server.client, "echo", turn_id="t2")
+    await page.wait_for_function("seen.length >= 6")
+    assert await page.evaluate("seen") == ["TurnStarted", "StepDone", "TurnDone"] * 2
+
+
 async def test_a_reader_gets_no_buttons(open_page, page, memory):
     async def reader(request, session_id, action):
         return action in ("list", "read")

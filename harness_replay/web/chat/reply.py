@@ -19,6 +19,7 @@ import msgspec
 from harness_replay.events import messages as blocks
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event, event_body
+from harness_replay.events.drafts import DraftKey, draft_key, ends_draft
 from harness_replay.web.chat.family import Family
 from harness_replay.web.chat.posted import UIMessage
 
@@ -40,15 +41,17 @@ class _Text:
     drafted: bool = False
     open_id: str | None = None
 
-    def unseen_stored(self, text: str) -> str:
+    def unseen_stored(self, text: str) -> str | None:
+        """None if the text is another than the client has."""
         ahead = self.ahead
         if text.startswith(ahead):
             self.ahead = ""
             return text[len(ahead) :]
-        if (place := ahead.find(text.strip())) >= 0:
-            self.ahead = ahead[place + len(text.strip()) :]
-            return ""
-        return text
+        for wanted in (text, text.strip()):
+            if (place := ahead.find(wanted)) >= 0:
+                self.ahead = ahead[place + len(wanted) :]
+                return ""
+        return None
 
     def unseen_token(self, delta: ev.TokenDelta) -> str:
         if delta.offset > len(self.ahead):
@@ -99,6 +102,7 @@ class Reply:
         self._call_ids: Counter[str] = Counter()
         self._subagents: dict[str | None, dict[str, Any]] = {}
         self._gated: dict[str, _Call] = {}
+        self._draft: DraftKey | None = None
         self._text_parts = 0
         self._step = 0
         self._wants_step = True
@@ -167,7 +171,7 @@ class Reply:
     def _own_event(self, event: Event) -> None:
         match event:
             case ev.TokenDelta() if not self._repeats:
-                text = self._texts[event.channel]
+                text, self._draft = self._texts[event.channel], draft_key(event)
                 self._write(text, text.unseen_token(event))
             case ev.DraftDiscarded():
                 self._repeats = max(self._repeats - 1, 0)
@@ -214,7 +218,7 @@ class Reply:
 
     def _end_draft(self) -> None:
         self._end_texts()
-        self._step_has_content = False
+        self._draft, self._step_has_content = None, False
         for text in self._texts.values():
             if text.drafted:
                 text.ahead, text.drafted = "", False
@@ -236,14 +240,17 @@ class Reply:
                 self._end_texts()
             elif message.role == "assistant" and message.text:
                 self._subagent(step, text=message.text)
-        # A step of tool results alone leaves the open draft, and the current step, as they are.
-        if own and (not step.messages or any(m.role == "assistant" for m in step.messages)):
+        spoke = own and any(message.role == "assistant" for message in step.messages)
+        if spoke or (self._draft is not None and ends_draft(step, self._draft)):
             self._end_draft()
 
     def _content(self, block: blocks.Block) -> None:
         if isinstance(block, (blocks.TextBlock, blocks.ThinkingBlock)) and block.text:
             text = self._texts["text" if isinstance(block, blocks.TextBlock) else "thinking"]
-            if unseen := text.unseen_stored(block.text):
+            if (unseen := text.unseen_stored(block.text)) is None:
+                self._end_texts()
+                unseen = block.text
+            if unseen:
                 self._write(text, unseen)
             else:
                 self._begin_content(shown=False)

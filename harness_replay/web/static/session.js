@@ -246,9 +246,10 @@ class SessionPage {
     Object.assign($("banner"), { hidden: !trouble, className: state });
     setText($("banner"), text);
 
+    const shown = at ?? (this.#view?.damage ? this.#view.last_seq : this.position);
     $("slider").max = Math.max(this.position ?? 0, at ?? 0);
-    if (!$("slider").matches(":active")) $("slider").value = at ?? $("slider").max;
-    if (!$("seq").dataset.edited) $("seq").value = at ?? this.position ?? "";
+    if (!$("slider").matches(":active")) $("slider").value = shown ?? 0;
+    if (!$("seq").dataset.edited) $("seq").value = shown ?? "";
     $("live").ariaPressed = at === null;
     $("show-transcript").ariaPressed = tab !== "events";
     $("show-events").ariaPressed = tab === "events";
