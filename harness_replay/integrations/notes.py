@@ -12,8 +12,7 @@ from harness_replay.events.messages import Message
 from harness_replay.journal.encoding import CODEC_ERRORS
 from harness_replay.journal.records import EventRecord
 from harness_replay.session.controller import Controller
-
-_TOOL_OUTCOME = "tool.outcome"
+from harness_replay.session.tools import OUTCOME_TOPIC
 
 _TOLD = {
     "held": "Not run: the run ended while this call was held for approval.",
@@ -39,6 +38,12 @@ class Fate(NamedTuple):
 
 
 UNKNOWN = Fate("unknown")
+
+
+class _Outcome(msgspec.Struct):
+    key: str
+    result: Any
+    error: str | None
 
 
 class Note(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -129,10 +134,10 @@ class Notes:
             self.unsent.pop(turn_id, None)
 
     def _fold_internal(self, event: ev.InternalNote) -> None:
-        if event.topic == _TOOL_OUTCOME:
-            data = event.data
-            fate = Fate("done", data["result"]) if data["error"] is None else Fate("failed")
-            self.fates[event.turn_id][data["key"]] = fate
+        if event.topic == OUTCOME_TOPIC:
+            outcome = msgspec.convert(event.data, _Outcome)
+            fate = Fate("done", outcome.result) if outcome.error is None else Fate("failed")
+            self.fates[event.turn_id][outcome.key] = fate
         elif kind := self._kinds.get(event.topic):
             self.fold_note(msgspec.convert(event.data, kind), event.turn_id)
         elif event.topic.startswith(self.prefix):

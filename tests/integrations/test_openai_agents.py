@@ -238,6 +238,15 @@ async def test_the_callers_hooks_and_stream_events_still_arrive(shop, session):
     }
 
 
+async def test_a_slow_listener_does_not_put_tokens_after_their_step(shop, session):
+    live = session.subscribe()
+    await shop.run(session, "lookup:7", on_event=lambda event: asyncio.sleep(0.005))
+    await session.aclose()
+    seen = [e.text if isinstance(e, hr.TokenDelta) else e.type async for e, _ in live]
+    assert seen[:5] == ["TurnStarted", "Let ", "me ", "check. ", "StepDone"]
+    assert seen[-4:] == ["All ", "done. ", "StepDone", "TurnDone"]
+
+
 async def test_a_failing_listener_stops_the_run(shop, session):
     async def on_event(event):
         raise BrokenPipeError

@@ -265,6 +265,17 @@ async def test_a_tool_cut_off_after_approval_is_unknown_until_settled(
     )
 
 
+async def test_an_outcome_settled_after_its_turn_ended_reaches_the_model(shop, session):
+    reached = shop.stall("lookup")
+    run = asyncio.create_task(shop.run(session, "lookup:7"))
+    await reached.wait()
+    await cancelled(run)
+    (turn,) = (await session.transcript()).turns
+    await session.settle(turn.id, turn.tool_calls[0].key, result="found by hand")
+    await shop.run(session, "well?")
+    assert told(shop) == ["found by hand"]
+
+
 async def test_a_later_tool_of_an_approved_turn_is_not_repeated_either(shop, session):
     await shop.run(session, "refund:7 / lookup:8")
     await approve_all(session)
@@ -413,6 +424,13 @@ async def test_a_note_from_a_later_version_is_refused(shop, framework, session):
     with pytest.raises(hr.ReplayDecodeError, match="upgrade") as raised:
         await shop.run(session, "hello")
     assert (raised.value.seq, shop.requests) == (seq, [])
+
+
+@pytest.mark.parametrize("data", ["gone", {"key": "k"}])
+async def test_a_redacted_outcome_is_a_typed_error(shop, session, data):
+    await session.publish(hr.InternalNote(loop_id="main", topic="tool.outcome", data=data))
+    with pytest.raises(hr.ReplayDecodeError):
+        await shop.run(session, "hello")
 
 
 async def test_damage_raises_before_the_model_is_asked(shop, connect, target):

@@ -1,5 +1,8 @@
 """Sessions of all three frameworks in `show`, in the viewer and in the AI SDK's own client."""
 
+# The imported fixtures come back as parameters.
+# ruff: noqa: F811
+
 import asyncio
 
 import pytest
@@ -43,16 +46,17 @@ async def test_show(recorded, target):
     assert 'refund({"order": 7})' in shown.output
 
 
-async def test_the_viewer(recorded, harness, host):  # noqa: F811
+async def test_the_viewer(recorded, harness, host):
     client = await host(create_app(harness, authorize=anyone, viewer=True))
     async with async_playwright() as playwright, await launch_chromium(playwright) as browser:
         page = await browser.new_page()
         await page.goto(f"{str(client.base_url).removesuffix('/')}/#session=chat")
         await expect(page.locator("body")).to_contain_text("All done.", timeout=60_000)
+        await page.locator("details.tool > summary").click()
         check(await page.inner_text("body"))
 
 
-async def test_the_ai_sdk_sends_approves_and_reloads(shop, harness, host, chat_at):  # noqa: F811
+async def test_the_ai_sdk_sends_approves_and_reloads(shop, framework, harness, host, chat_at):
     chat = await chat_at(await host(create_app(harness, authorize=anyone, agent=shop.run)))
     await chat.finish("send", {"text": "refund:7"})
     assert chat.reply == ["Let me check. ", ("tool-refund", "approval-requested", None)]
@@ -65,3 +69,9 @@ async def test_the_ai_sdk_sends_approves_and_reloads(shop, harness, host, chat_a
     await chat.respond(False)
     assert chat.reply[1][:2] == ("tool-refund", "output-denied")
     assert (shop.ran, prompts(shop)) == (["refund:7"], ["refund:7", "refund:8"])
+
+    await chat.finish("send", {"text": "hello"})
+    await chat.finish("regenerate")
+    assert chat.reply == ["Hello there. "]
+    if framework != "langgraph":  # Its history is its saver's.
+        assert prompts(shop) == ["refund:7", "refund:8", "hello"]
