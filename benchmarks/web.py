@@ -30,7 +30,7 @@ BURST = 20
 TEXT = "A sentence of about the length that a short step has. " * 2
 
 
-class Note(hr.Event, tag="bench.note", kw_only=True):
+class Note(hr.Event, tag="bench.note", frozen=True, kw_only=True):
     text: str
 
 

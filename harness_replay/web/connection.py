@@ -37,7 +37,9 @@ class Connection:
         self._receive = receive
         self._send = send
         self._limits = limits
-        self._writing = asyncio.Lock()
+        # Not a lock: fan-out pays for everything that a write touches, once for each client.
+        self._writing = False
+        self._heartbeat_sent = _tasks.Doorbell()
         self._progress_at = time.monotonic()
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -54,7 +56,7 @@ class Connection:
         listener = _tasks.start(self._until_disconnect())
         try:
             reading = await self._supervise(producer, listener)
-            between_frames = not self._writing.locked()
+            between_frames = not self._writing
         except OSError:  # How some servers report a disconnect.
             return
         finally:
@@ -66,15 +68,15 @@ class Connection:
         with contextlib.suppress(OSError):  # TimeoutError is one.
             if not producer.cancelled():
                 producer.result()
-                await self._send_within(self._limits.send_seconds, _body(b"", more=False))
+                await self._send_within(self._limits.send_seconds, _last(b""))
             elif between_frames:
-                await self._send_within(_FAREWELL_SECONDS, _body(farewell, more=False))
+                await self._send_within(_FAREWELL_SECONDS, _last(farewell))
 
     async def _supervise(self, *tasks: asyncio.Future[None]) -> bool:
         """False if the client has stopped reading."""
         limits, endings = self._limits, (*tasks, self._stopped)
         while not any(ending.done() for ending in endings):
-            quiet, writing = time.monotonic() - self._progress_at, self._writing.locked()
+            quiet, writing = time.monotonic() - self._progress_at, self._writing
             left = (limits.send_seconds if writing else limits.heartbeat_seconds) - quiet
             if left > 0:
                 seconds = min(left, limits.heartbeat_seconds, limits.send_seconds)
@@ -85,13 +87,17 @@ class Connection:
             else:
                 async with asyncio.timeout(limits.send_seconds):
                     await self._write(HEARTBEAT)
+                self._heartbeat_sent.ring()
         return True
 
     async def _write(self, data: bytes) -> None:
-        async with self._writing:
-            for start in range(0, len(data), _SLICE_BYTES):
-                self._progress_at = time.monotonic()
-                await self._send(_body(data[start : start + _SLICE_BYTES], more=True))
+        while self._writing:
+            await self._heartbeat_sent.wait()
+        self._writing, start = True, 0
+        while piece := data[start : start + _SLICE_BYTES]:
+            self._progress_at, start = time.monotonic(), start + _SLICE_BYTES
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+        self._writing = False
 
     async def _send_within(self, seconds: float, message: Message) -> None:
         async with asyncio.timeout(seconds):
@@ -103,5 +109,5 @@ class Connection:
             pass
 
 
-def _body(data: bytes, *, more: bool) -> Message:
-    return {"type": "http.response.body", "body": data, "more_body": more}
+def _last(data: bytes) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": False}

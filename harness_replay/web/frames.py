@@ -62,7 +62,8 @@ class Frames:
     def encode(self, session_id: str, batch: list[Delivery]) -> bytes:
         last = self._last_batch
         # By identity: the hub shares its deliveries, and equal events may encode differently.
-        if len(batch) != len(last) or not all(map(operator.is_, batch, last)):
+        same = len(batch) == len(last) and batch[-1] is last[-1]
+        if not (same and (len(batch) == 1 or all(map(operator.is_, batch, last)))):
             frames = [self._frame(session_id, event, seq) for event, seq in merge_tokens(batch)]
             self._last_batch, self._last_encoded = batch, b"".join(frames)
         return self._last_encoded

@@ -102,7 +102,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(status, name, str(error), seq)
     if isinstance(error, errors.ReadOnlyError):
         return Problem(403, name, "the store is open for reading only")
-    log.warning("a request failed: %s", error)
+    if not isinstance(error, errors.StoreClosedError):
+        log.warning("a request failed: %s", error)
     if is_outage(error):
         return Problem(503, name, "the store is not available; try again", seq)
     if isinstance(error, errors.ReplayError):

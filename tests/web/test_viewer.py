@@ -220,7 +220,7 @@ async def test_an_event_source_resumes_by_itself_and_stops_at_lasting_trouble(wo
     await page.goto(f"{server.url}/sessions")
     await page.evaluate("""() => {
         window.seen = [];
-        window.sources = [0, 999].map((after) => new EventSource(`sessions/chat/events?after=${after}`));
+        window.sources = [0, 999].map((n) => new EventSource(`sessions/chat/events?after=${n}`));
         sources[0].onmessage = ({ data }) => seen.push(JSON.parse(data).type);
         sources[1].addEventListener("failure", ({ data }) => (window.failure = JSON.parse(data)));
     }""")
