@@ -36,6 +36,10 @@ HarnessError
 └── ToolFailedError
 """
 
+import errno
+
+_LOST_FOR_GOOD = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR)
+
 
 class HarnessError(Exception):
     """The root of the tree. `session_id` and `seq` name the place, where there is one."""
@@ -223,3 +227,15 @@ class OutcomeUnknownError(HarnessError):
 
 class ToolFailedError(HarnessError):
     """The stored outcome of a tool is an exception."""
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether a failed read says nothing about the journal itself.
+
+    An outage, too many open files or a lack of permission must never be reported as damage.
+    """
+    while isinstance(error, ReplayError):
+        error = error.__cause__
+    if isinstance(error, OSError):
+        return error.errno not in _LOST_FOR_GOOD
+    return isinstance(error, StoreError)

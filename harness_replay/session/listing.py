@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from harness_replay._tasks import log
-from harness_replay.errors import ReplayError, SessionDeletedError
+from harness_replay.errors import ReplayError, SessionDeletedError, _may_pass
 from harness_replay.events.base import now
 from harness_replay.events.types import Gate
 from harness_replay.journal.backend import Head
@@ -68,6 +68,8 @@ async def _current(journals: Journals, session_id: str, head: Head) -> _Found | 
         except SessionDeletedError:
             return None
         except ReplayError as error:
+            if _may_pass(error):
+                raise
             return _Found(session_id, head, state, error)
         if journals.writable and not head.held:
             await journals.backend.remember(session_id, state.checkpoint())

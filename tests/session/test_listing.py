@@ -1,4 +1,7 @@
 import asyncio
+import errno
+
+import pytest
 
 import harness_replay as hr
 from tests.support.events import Note
@@ -56,3 +59,24 @@ async def test_a_later_page_has_sessions_that_were_made_since(shared_target, con
     assert [info.id for info in await reader.sessions()] == ["a"]
     await (await writer.session("b")).aclose()
     assert [info.id for info in await reader.sessions(after="a")] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_damage"),
+    [(hr.StoreError(), False), (OSError(errno.EMFILE, ""), False), (OSError(errno.EIO, ""), True)],
+)
+async def test_passing_trouble_is_not_taken_for_damage(
+    connect, tmp_path, monkeypatch, cause, is_damage
+):
+    async def fail(session_id):
+        raise hr.ReplayReadError("cannot be read") from cause
+
+    await (await (await connect(tmp_path)).session("chat")).open_gate("k", "Go?")
+    harness = await connect(tmp_path)
+    monkeypatch.setattr(harness._journals.reader, "snapshot", fail)
+    if is_damage:
+        assert [info.state for info in await harness.sessions()] == ["damaged"]
+        return
+    for listing in (harness.sessions, harness.open_gates, harness.resumable_turns):
+        with pytest.raises(hr.ReplayReadError):
+            await listing()
