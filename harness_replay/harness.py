@@ -41,6 +41,16 @@ if TYPE_CHECKING:
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _POSTGRES_SCHEMES = ("postgresql", "postgres")
+# As a path, one of these would make a directory that may be named after a password.
+_MISWRITTEN_URL = re.compile(
+    r"""\w://                               # a URL after a space, a quote or a prefix
+    | \bpostgres(ql)?(\+\w+)?:/             # one that lost a slash, as Path() does to it
+    | (^|[:/]/)[^/:]*:[^/]*@                # user:password@host
+    | \bpassword\s*=
+    | ^\W?(host|hostaddr|port|user|dbname)\s*=\s*\S+\s+\w+\s*=  # libpq's keywords
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def _checked_limit(limit: int) -> int:
@@ -198,6 +208,8 @@ def connect(
     if unknown not in ("raise", "keep"):
         raise ValueError("unknown must be 'raise' or 'keep'")
     check_type(limits, Limits, "limits")
+    check_type(schema, str, "schema")
+    check_type(listen_url, str, "listen_url")
     registry, bounds = registry_of(events), limits or Limits()
     kind = _kind_of(target)
     if kind != "postgres" and (schema, listen_url) != (None, None):
@@ -236,6 +248,7 @@ def connect(
 
 def _kind_of(target: object) -> Literal["files", "memory", "looprig", "postgres"]:
     if isinstance(target, os.PathLike):
+        _refuse_miswritten_url(os.fsdecode(target))
         return "files"
     if not isinstance(target, str):
         if hasattr(target, "acquire"):
@@ -249,8 +262,18 @@ def _kind_of(target: object) -> Literal["files", "memory", "looprig", "postgres"
             f"{scheme[0]!r} is no kind of store; use a directory, 'memory:', "
             "'postgresql://…' or 'looprig:PATH'"
         )
+    _refuse_miswritten_url(target.removeprefix("looprig:"))
     if not target or target == ":memory:" or (target.startswith("memory:") and target != "memory:"):
         raise ValueError(f"{target!r} names no store; use a directory, or 'memory:'")
     if target == "memory:":
         return "memory"
     return "looprig" if target.startswith("looprig:") else "files"
+
+
+def _refuse_miswritten_url(path: str) -> None:
+    if _MISWRITTEN_URL.search(path):
+        raise ValueError(
+            "the store looks like a database's address, not a directory (it is not shown, as it "
+            "may hold a password); give it as text that starts with 'postgresql://', with no "
+            "space, quote or prefix before that"
+        )

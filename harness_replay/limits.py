@@ -11,6 +11,8 @@ MAX_SEQ = 2**63 - 1
 MAX_INLINE_BYTES = 64 * MIB
 # Python 3.11 decodes on the caller's stack, so deeper values could be stored and never read.
 MAX_NESTING_LEVELS = 250
+# A lease must end, or a dead writer would keep its session for good.
+MAX_LEASE_SECONDS = 365 * 86_400
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,3 +39,5 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
                 raise ValueError(f"Limits.{name} must be above zero")
         if self.nesting_levels > MAX_NESTING_LEVELS:
             raise ValueError(f"Limits.nesting_levels must be at most {MAX_NESTING_LEVELS}")
+        if self.lease_seconds > MAX_LEASE_SECONDS:
+            raise ValueError(f"Limits.lease_seconds must be at most {MAX_LEASE_SECONDS}, a year")

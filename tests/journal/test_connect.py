@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +87,47 @@ def test_a_wrong_target_is_named_without_its_password(target):
     with pytest.raises(ValueError) as caught:
         hr.connect(target)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        " postgresql://u:secret@127.0.0.1/db",
+        '"postgresql://u:secret@127.0.0.1/db"',
+        "postgresql:/u:secret@127.0.0.1/db",
+        "postgresql//u:secret@127.0.0.1/db",
+        "postgresql:u:secret@127.0.0.1/db",
+        "u:secret@127.0.0.1/db",
+        "jdbc:postgresql://127.0.0.1/secret",
+        "host=127.0.0.1 password=secret",
+        "host=127.0.0.1 dbname=secret",
+        Path("postgresql://u:secret@127.0.0.1/db"),
+        Path("/srv/postgres://127.0.0.1/secret"),
+        Path("redis://u:secret@127.0.0.1"),
+    ],
+)
+def test_a_miswritten_url_is_not_taken_for_a_directory(target):
+    with pytest.raises(ValueError, match="postgresql://") as caught:
+        hr.connect(target)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["./postgres", "postgresql/data", "data:1", "a@b", "host=web1", "a//b", "x/12:30@utc"]
+)
+async def test_odd_names_are_still_directories(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for target in (name, Path(name)):
+        async with hr.connect(target) as harness, harness.session("chat"):
+            assert (tmp_path / name / "sessions").is_dir()
+
+
+def test_wrong_settings_are_refused_at_once():
+    for name in ("listen_url", "schema"):
+        with pytest.raises(TypeError, match=name):
+            hr.connect("postgresql://127.0.0.1/db", **{name: 5})
+    with pytest.raises(ValueError, match="lease_seconds"):
+        hr.Limits(lease_seconds=float("inf"))
 
 
 def test_importing_loads_no_optional_part():
