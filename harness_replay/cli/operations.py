@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import aiofiles.os
 import click
 
 from harness_replay import operations
+from harness_replay._ids import session_id_text
 from harness_replay.cli.common import (
     error_fields,
     json_option,
@@ -20,12 +22,14 @@ from harness_replay.cli.common import (
     without_passwords,
 )
 from harness_replay.cli.lines import moment
-from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError
+from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError, StoreError
+from harness_replay.operations.importing import check_header
 from harness_replay.operations.progress import Progress
 from harness_replay.operations.source import native_backend
 
 _BAR_STEPS = 1000
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_LIKE_A_STORE = re.compile(r"\w:/|password=|^\.{0,2}/|^(memory|looprig):")
 
 
 @contextmanager
@@ -49,6 +53,12 @@ def _age(ctx: click.Context, param: click.Parameter, text: str) -> timedelta:
     return timedelta(seconds=float(found[1]) * _SECONDS_IN[found[2]])
 
 
+def _lasting(ctx: click.Context, param: click.Parameter, store: str | None) -> str | None:
+    if store == "memory:":
+        raise click.BadParameter("'memory:' would be gone when the command ends.")
+    return store
+
+
 def _report_failures(failed: dict[str, HarnessError], verb: str, *, as_json: bool) -> None:
     for session_id, error in failed.items():
         name, fields = without_passwords(session_id), error_fields(error)  # A misplaced URL.
@@ -65,7 +75,7 @@ def _report_failures(failed: dict[str, HarnessError], verb: str, *, as_json: boo
 
 @click.command()
 @click.argument("source")
-@click.argument("target")
+@click.argument("target", callback=_lasting)
 @click.argument("sessions", nargs=-1, metavar="[SESSION]...")
 @json_option
 @run_async
@@ -82,6 +92,8 @@ async def copy(source: str, target: str, sessions: tuple[str, ...], as_json: boo
         else:
             say(f"{result.outcome:<9}  {result.session_id}  {result.records:,} record(s) written")
 
+    for session_id in sessions:
+        session_id_text(session_id)
     async with open_store(source) as origin:
         native_backend(origin._journals)  # Refuse before the target is made.
         async with open_store(target, create=True) as destination:
@@ -110,7 +122,12 @@ async def export(store: str, session: str, file: str, as_json: bool) -> None:
     async with open_store(store, session) as harness:
         with _progress("Exporting") as progress:
             path = sys.stdout.buffer if file == "-" else file
-            records = await operations.export_session(harness, session, path, progress=progress)
+            try:
+                records = await operations.export_session(harness, session, path, progress=progress)
+            except StoreError as error:
+                if file == "-" and isinstance(error.__cause__, BrokenPipeError):
+                    raise error.__cause__ from None  # As by `head`: nothing to report.
+                raise
     if as_json:
         print_json({"session_id": session, "records": records}, err=file == "-")
     else:
@@ -118,16 +135,23 @@ async def export(store: str, session: str, file: str, as_json: bool) -> None:
 
 
 @click.command("import")
-@click.argument("store")
+@click.argument("store", callback=_lasting)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option("--as", "new_id", metavar="SESSION", help="Another id than the one in the file.")
 @json_option
 @run_async
 async def import_(store: str, file: str, new_id: str | None, as_json: bool) -> None:
     """Make a new session of an export, whole or not at all. '-' reads standard input."""
+    # What can be refused at once is refused before the store is made.
+    if new_id is not None:
+        session_id_text(new_id)
+    if file != "-" and await aiofiles.os.path.isfile(file):
+        async with open_store("memory:", create=True) as scratch:
+            await check_header(scratch, file)
     async with open_store(store, create=True) as harness:
         with _progress("Importing") as progress:
-            path = sys.stdin.buffer if file == "-" else file
+            # Unbuffered, so that Ctrl-C need not wait for more input.
+            path = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if file == "-" else file
             session_id = await operations.import_session(
                 harness, path, session_id=new_id, progress=progress
             )
@@ -145,6 +169,8 @@ async def import_(store: str, file: str, new_id: str | None, as_json: bool) -> N
 @run_async
 async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
     """Delete sessions and their blobs, for good. Their ids are never used again."""
+    for session_id in sessions:
+        session_id_text(session_id)
     failed: dict[str, HarnessError] = {}
     async with open_store(store, write=True) as harness:
         with progress_bar("Deleting", len(sessions)) as advance:
@@ -154,11 +180,11 @@ async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
                 except (LeaseHeldError, SessionNotFoundError) as error:
                     failed[session_id] = error
                 else:
-                    outcome = "deleted" if deleted else "deleted already"
+                    outcome = "deleted" if deleted else "already_deleted"
                     if as_json:
                         print_json({"session_id": session_id, "outcome": outcome})
                     else:
-                        say(f"{outcome}  {session_id}")
+                        say(f"{outcome.replace('_', ' ')}  {session_id}")
                 advance(1)
     _report_failures(failed, "deleted", as_json=as_json)
 
@@ -170,7 +196,7 @@ async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
     required=True,
     metavar="AGE",
     callback=_age,
-    help="The age of a session's last event, such as 90m, 12h, 30d or 8w.",
+    help="The age of a session's newest event, such as 90m, 12h, 30d or 8w.",
 )
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 @click.option("--unfinished", is_flag=True, help="Also sessions with an open turn or gate.")
@@ -186,7 +212,8 @@ async def prune(
         if as_json:
             print_json(result)
         else:
-            verdict = deleted if result.outcome == "deleted" else f"kept ({result.outcome})"
+            reason = result.outcome.replace("_", " ")
+            verdict = deleted if result.outcome == "deleted" else f"kept ({reason})"
             say(f"{verdict:<17}  {result.session_id}  {moment(result.last_activity)}")
 
     async with open_store(store, write=not dry_run) as harness:
@@ -207,7 +234,9 @@ async def prune(
 @click.argument("store")
 @click.argument("session")
 @click.argument("new_session", required=False)
-@click.option("--to", metavar="STORE", help="Write to this store, and only read the first.")
+@click.option(
+    "--to", metavar="STORE", callback=_lasting, help="Write to this store, and only read the first."
+)
 @json_option
 @run_async
 async def salvage(
@@ -217,7 +246,9 @@ async def salvage(
 
     The original is never touched. NEW_SESSION is SESSION-salvaged by default.
     """
-    new_id = f"{session}-salvaged" if new_session is None else new_session
+    if to is None and new_session is not None and _LIKE_A_STORE.search(new_session):
+        raise click.UsageError("NEW_SESSION looks like a store; name another store with --to.")
+    new_id = session_id_text(f"{session}-salvaged" if new_session is None else new_session)
     async with open_store(store, session) as origin:
         native_backend(origin._journals)
         async with open_store(to or store, create=True) as destination:

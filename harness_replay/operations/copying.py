@@ -16,10 +16,12 @@ from harness_replay.errors import (
     SessionExistsError,
     SessionNotFoundError,
     WriteError,
+    _may_pass,
 )
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import Backend, KnownIdsError, Lease, Snapshot
 from harness_replay.operations import catalog
+from harness_replay.operations.arguments import check_callbacks, journals_of, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import Sink, Target, new_session, save_checkpoint
 from harness_replay.operations.source import (
@@ -68,8 +70,9 @@ async def copy_session(
     If this is cancelled or killed, the target has whole batches only. Run it again.
     """
     session_id = session_id_text(session_id)
-    reader = native_backend(source._journals)
-    _ = target._journals.backend  # A read-only target refuses before anything is read.
+    check_callbacks(progress)
+    reader = native_backend(journals_of(source))
+    _ = journals_of(target).backend  # A read-only target refuses before anything is read.
     await existing_head(reader, session_id)
     snapshot = await whole_snapshot(reader, session_id)
     return await _Copy(reader, target, session_id, snapshot, progress).run()
@@ -85,10 +88,11 @@ async def copy_store(
 ) -> CopyReport:
     """`copy_session` for the sessions in `only`, or for all: then deleted ids are retired too.
 
-    A session that cannot be copied is reported, and the rest go on. If this is cancelled or
-    killed, run it again.
+    A session that cannot be copied is reported, and the rest go on; an outage is raised. After
+    that, or if this is cancelled or killed, run it again.
     """
-    reader, backend = native_backend(source._journals), target._journals.backend
+    check_callbacks(progress, on_session)
+    reader, backend = native_backend(journals_of(source)), journals_of(target).backend
     if isinstance(only, str):
         raise TypeError("only must be a list of session ids; copy_session takes a single one")
     named = None if only is None else list(dict.fromkeys(map(session_id_text, only)))
@@ -104,13 +108,14 @@ async def copy_store(
             try:
                 result = await copy_session(source, target, session_id, progress=part)
             except _OWN_TROUBLE as error:
+                if _may_pass(error):
+                    raise
                 if named or not await _is_deleted(reader, session_id):
                     report.failed[session_id] = error.with_traceback(None)
                 continue
             report.sessions += 1
             report.records += result.records
-            if on_session is not None:
-                on_session(result)
+            await tell(on_session, result)
 
     async for sizes in _sizes(reader, named):
         queue = iter(sizes.items())

@@ -8,27 +8,30 @@ import msgspec
 
 from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
-from harness_replay.errors import LeaseHeldError
+from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, _may_pass
 from harness_replay.events.base import now
 from harness_replay.harness import Harness
-from harness_replay.journal.backend import Backend, Head
+from harness_replay.journal.backend import Backend, Head, Reader
+from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
 from harness_replay.operations import catalog
+from harness_replay.operations.arguments import check_callbacks, journals_of, tell
 from harness_replay.operations.progress import Meter, Progress
-from harness_replay.operations.source import not_found
+from harness_replay.operations.source import not_found, read_stored, whole_snapshot
 from harness_replay.session import listing
 from harness_replay.session.listing import SessionInfo
 
-Verdict = Literal["deleted", "in use", "unfinished", "damaged"]
+Verdict = Literal["deleted", "in_use", "unfinished", "damaged"]
 
 
 class PruneResult(msgspec.Struct, frozen=True, kw_only=True):
-    """An old session, and "deleted" or the reason why it is kept."""
+    """An old session, and "deleted" or the reason why it is kept. A dry run deletes none."""
 
     session_id: str
     outcome: Verdict
     last_activity: datetime | None
     size_bytes: int
+    dry_run: bool
 
 
 class PruneReport(msgspec.Struct, kw_only=True):
@@ -44,7 +47,7 @@ async def delete_session(harness: Harness, session_id: Id) -> bool:
 
     If this is cancelled, deleting goes on.
     """
-    session_id, backend = session_id_text(session_id), harness._journals.backend
+    session_id, backend = session_id_text(session_id), journals_of(harness).backend
     head = (await backend.heads([session_id])).get(session_id)
     if head is None:
         raise not_found(session_id)
@@ -61,7 +64,7 @@ async def prune_sessions(
     on_session: Callable[[PruneResult], object] | None = None,
     progress: Progress | None = None,
 ) -> PruneReport:
-    """Delete the sessions whose last event is older than `older_than`.
+    """Delete the sessions whose events are all older than `older_than`.
 
     One with an open turn or gate goes only with `unfinished`; one that is in use or damaged,
     never. If this is cancelled, each session is either whole or deleted.
@@ -70,7 +73,8 @@ async def prune_sessions(
         raise TypeError(f"older_than must be a timedelta, not {type(older_than).__name__}")
     if older_than < timedelta(0):
         raise ValueError("older_than cannot be negative")
-    journals, report, started = harness._journals, PruneReport(), now()
+    check_callbacks(progress, on_session)
+    journals, report, started = journals_of(harness), PruneReport(), now()
     if dry_run:
         # Without a backend, a listing saves no checkpoints.
         journals = Journals(
@@ -85,6 +89,11 @@ async def prune_sessions(
         infos = await listing.describe(journals, list(heads))
         for info in infos:
             meter.advance()
+            if _is_older(info, started, older_than) and info.state != "damaged":
+                try:
+                    info = await _read_through(journals.reader, info)
+                except SessionDeletedError:
+                    continue
             if info.state != "damaged" and not _is_older(info, started, older_than):
                 continue
             verdict = _verdict(info, heads[info.id], unfinished)
@@ -95,15 +104,14 @@ async def prune_sessions(
                 report.size_bytes += info.size_bytes
             else:
                 report.kept += 1
-            if on_session is not None:
-                on_session(
-                    PruneResult(
-                        session_id=info.id,
-                        outcome=verdict,
-                        last_activity=info.last_activity,
-                        size_bytes=info.size_bytes,
-                    )
-                )
+            result = PruneResult(
+                session_id=info.id,
+                outcome=verdict,
+                last_activity=info.last_activity,
+                size_bytes=info.size_bytes,
+                dry_run=dry_run,
+            )
+            await tell(on_session, result)
     meter.finish()
     return report
 
@@ -112,11 +120,31 @@ def _is_older(info: SessionInfo, at: datetime, age: timedelta) -> bool:
     return info.last_activity is not None and at - info.last_activity > age
 
 
+async def _read_through(reader: Reader, info: SessionInfo) -> SessionInfo:
+    """A listing trusts a checkpoint, and knows only the last event's time, which its writer chose.
+
+    So before a session is deleted, its records give its newest time and show any damage.
+    """
+    newest = info.last_activity
+    try:
+        snapshot = await whole_snapshot(reader, info.id)
+        last = min(info.last_seq, snapshot.tip)
+        async for _, _, record in read_stored(reader, info.id, snapshot, 1, last):
+            if isinstance(record, EventRecord):
+                at = record.event.created_at
+                newest = max(newest or at, at)
+    except ReplayError as error:
+        if _may_pass(error):
+            raise
+        return msgspec.structs.replace(info, state="damaged")
+    return msgspec.structs.replace(info, last_activity=newest)
+
+
 def _verdict(info: SessionInfo, head: Head, unfinished: bool) -> Verdict:
     if info.state == "damaged":
         return "damaged"
     if head.held:
-        return "in use"
+        return "in_use"
     return "deleted" if unfinished or info.state == "idle" else "unfinished"
 
 
@@ -125,8 +153,8 @@ async def _delete_if_unchanged(backend: Backend, session_id: str, head: Head) ->
         if await _delete(backend, session_id, head.version):
             return "deleted"
     except LeaseHeldError:
-        return "in use"
-    return "deleted" if (await backend.heads([session_id]))[session_id].deleted else "in use"
+        return "in_use"
+    return "deleted" if (await backend.heads([session_id]))[session_id].deleted else "in_use"
 
 
 async def _delete(backend: Backend, session_id: str, version: object) -> bool:

@@ -1,6 +1,8 @@
 """One session, to one file."""
 
 import contextlib
+import errno
+import io
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import BinaryIO
@@ -17,6 +19,7 @@ from harness_replay.errors import StoreError
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import whole_line
 from harness_replay.operations import export_format, source
+from harness_replay.operations.arguments import check_callbacks, check_path, journals_of
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import CHUNK_BYTES
 
@@ -36,7 +39,9 @@ async def export_session(
     this is cancelled or fails, an open file is left with a part that no import accepts.
     """
     session_id = session_id_text(session_id)
-    reader = source.native_backend(harness._journals)
+    check_path(path, "write")
+    check_callbacks(progress)
+    reader = source.native_backend(journals_of(harness))
     await source.existing_head(reader, session_id)
     snapshot = await source.whole_snapshot(reader, session_id)
     meter = Meter(progress, snapshot.tip)
@@ -57,11 +62,11 @@ async def export_session(
 
 @contextlib.asynccontextmanager
 async def _writing(path: str | os.PathLike[str] | BinaryIO) -> AsyncIterator[Write]:
-    if not isinstance(path, (str, os.PathLike)):
-        yield lambda data: run_sync(path.write, data)
-        await run_sync(path.flush)
-        return
     try:
+        if not isinstance(path, (str, os.PathLike)):
+            yield lambda data: run_sync(_write_all, path, data)
+            await run_sync(path.flush)
+            return
         if await aiofiles.os.path.exists(path) and not await aiofiles.os.path.isfile(path):
             async with aiofiles.open(path, "wb") as pipe:  # Or a device: it must not be replaced.
                 yield pipe.write
@@ -73,9 +78,22 @@ async def _writing(path: str | os.PathLike[str] | BinaryIO) -> AsyncIterator[Wri
         finally:
             await _tasks.result_of(_tasks.start(draft.aclose()))
     except OSError as error:
+        name = repr(os.fspath(path)) if isinstance(path, (str, os.PathLike)) else "its file"
         raise StoreError(
-            f"the export cannot be written to {os.fspath(path)!r}: {disk.explain(error)}"
+            f"the export cannot be written to {name}: {disk.explain(error)}"
         ) from error
+
+
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    """An unbuffered file may take only a part."""
+    rest: bytes | memoryview = data
+    while rest:
+        taken: int | None = file.write(rest)
+        if taken is None and not isinstance(file, io.RawIOBase):
+            return  # An object that does not count has taken it all.
+        if not taken:
+            raise BlockingIOError(errno.EAGAIN, "it takes no more; pass a blocking file")
+        rest = memoryview(rest)[taken:]
 
 
 class _Draft:

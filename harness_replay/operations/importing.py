@@ -2,9 +2,11 @@
 
 import io
 import os
+import select
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from anyio.to_thread import run_sync
 
@@ -13,17 +15,19 @@ from harness_replay._ids import Id, session_id_text
 from harness_replay.backends.files import disk
 from harness_replay.errors import InvalidExportError, StoreError
 from harness_replay.harness import Harness
-from harness_replay.journal.backend import KnownIdsError
+from harness_replay.journal.backend import KnownIdsError, Staging
 from harness_replay.journal.store import Journals
 from harness_replay.limits import KIB
+from harness_replay.operations.arguments import check_callbacks, check_path, journals_of
 from harness_replay.operations.export_format import Parsed, Parser, fault_at
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.renaming import moved_to
-from harness_replay.operations.sink import CHUNK_BYTES, new_session
+from harness_replay.operations.sink import CHUNK_BYTES, Sink, new_session
 
 _MAX_HEADER_CHARS = 64 * KIB
 # Escapes and spaces that a formatter adds can make a line this many times its record.
 _MAX_GROWTH = 6
+_POLL_MILLISECONDS = 50
 
 
 async def import_session(
@@ -35,16 +39,19 @@ async def import_session(
 ) -> str:
     """Make a new session of an export, under its own id or `session_id`, and give that id.
 
-    If this is cancelled or fails, the session is either whole or absent.
+    If this is cancelled or fails, the session is either whole or absent. Cancelling waits for a
+    read of a buffered file object to return, but not for a path or an unbuffered one.
     """
-    journals = harness._journals
+    journals = journals_of(harness)
+    check_path(path, "read")
+    check_callbacks(progress)
     new_id = None if session_id is None else session_id_text(session_id)
     _ = journals.backend  # A read-only harness refuses before it reads.
     async with _reading(path, journals) as export:
         meter = Meter(progress if export.size_bytes else None, export.size_bytes)
         new_id = new_id or export.session_id
         async with new_session(journals, new_id) as sink:
-            while chunk := await sink.call(run_sync(export.next_chunk)):
+            while chunk := await export.read(sink):
                 lines: dict[str, int] = {}
                 for line, entry, record in chunk:
                     if lines.setdefault(entry.id, line) != line:
@@ -59,23 +66,54 @@ async def import_session(
     return new_id
 
 
+async def check_header(harness: Harness, path: str) -> None:
+    """Refuse a file that is no export at all, without writing anything."""
+    async with _reading(path, harness._journals):
+        pass
+
+
 def _repeated(line: int, record_id: str) -> InvalidExportError:
     return fault_at(line, f"an earlier record has the id {record_id!r}; give each its own")
+
+
+class _Stoppable(io.RawIOBase):
+    """A file whose reader can be called off while a pipe or a terminal is silent."""
+
+    def __init__(self, file: io.FileIO, stop: threading.Event) -> None:
+        self._file = file
+        self._stop = stop
+        self._poll = select.poll()
+        self._poll.register(file, select.POLLIN)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        while not self._poll.poll(_POLL_MILLISECONDS):
+            if self._stop.is_set():
+                raise OSError("the import was cancelled")
+        return self._file.readinto(buffer)
 
 
 class _Export:
     """An open export, past its header. Blocking."""
 
-    def __init__(self, path: str | os.PathLike[str] | BinaryIO, journals: Journals) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | BinaryIO, journals: Journals, stop: threading.Event
+    ) -> None:
+        self._stop = stop
         self._owned = isinstance(path, (str, os.PathLike))
-        file = open(path, "rb") if isinstance(path, (str, os.PathLike)) else path  # noqa: SIM115
+        self._file = io.FileIO(path) if isinstance(path, (str, os.PathLike)) else path
+        file: BinaryIO = self._file
+        if isinstance(file, io.FileIO):
+            file = io.BufferedReader(_Stoppable(file, stop), 64 * KIB)
         # Bad bytes are kept, so that the error can name their line.
         self._text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
         self._parser = Parser(journals)
         self._max_chars = _MAX_GROWTH * journals.limits.record_bytes + _MAX_HEADER_CHARS
         self._number = self._last_filled = self.chunk_bytes = 0
         try:
-            self.size_bytes = os.fstat(file.fileno()).st_size if self._owned else 0
+            self.size_bytes = os.fstat(self._file.fileno()).st_size if self._owned else 0
             if header := self._next_line(_MAX_HEADER_CHARS):
                 self._parser.parse(self._number, header)
             else:
@@ -84,6 +122,13 @@ class _Export:
             self.close()
             raise
         self.session_id = self._parser.session_id
+
+    async def read(self, sink: Sink[Staging]) -> list[Parsed]:
+        try:
+            return await sink.call(run_sync(self.next_chunk))
+        except BaseException:
+            self._stop.set()  # Closing the sink waits for the thread.
+            raise
 
     def next_chunk(self) -> list[Parsed]:
         """Empty only at the end of a whole export."""
@@ -99,10 +144,9 @@ class _Export:
         return chunk
 
     def close(self) -> None:
+        self._text.detach()
         if self._owned:
-            self._text.close()
-        else:
-            self._text.detach()
+            self._file.close()
 
     async def aclose(self) -> None:
         await run_sync(self.close)
@@ -127,8 +171,9 @@ class _Export:
 async def _reading(
     path: str | os.PathLike[str] | BinaryIO, journals: Journals
 ) -> AsyncIterator[_Export]:
+    stop = threading.Event()
     try:
-        export = await _tasks.acquire(run_sync(_Export, path, journals), _Export.aclose)
+        export = await _tasks.acquire(run_sync(_Export, path, journals, stop), _Export.aclose)
         try:
             yield export
         finally:
@@ -136,3 +181,5 @@ async def _reading(
     except OSError as error:
         name = repr(os.fspath(path)) if isinstance(path, (str, os.PathLike)) else "the export"
         raise StoreError(f"{name} cannot be read: {disk.explain(error)}") from error
+    finally:
+        stop.set()

@@ -1,6 +1,5 @@
 """Writing what is intact of a damaged session to a new one."""
 
-import errno
 from collections.abc import Iterable
 
 import msgspec
@@ -9,7 +8,7 @@ from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import (
     ReplayError,
     ReplayReadError,
-    StoreError,
+    _may_pass,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
@@ -19,6 +18,7 @@ from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.records import Record
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_SEQ
+from harness_replay.operations.arguments import check_callbacks, journals_of
 from harness_replay.operations.mending import Mender
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.renaming import moved_to
@@ -34,7 +34,6 @@ from harness_replay.operations.source import (
 HOLE_TOPIC = "salvage.hole"
 
 _UNREADABLE = "missing, or fails its checksum"
-_LOST_FOR_GOOD = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR)
 
 
 class Hole(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,7 +72,9 @@ async def salvage_session(
     session_id, new_id = session_id_text(session_id), session_id_text(new_id)
     if new_id == session_id:
         raise ValueError("a salvaged session has other seqs, so it needs an id of its own")
-    reader, journals = native_backend(harness._journals), (target or harness)._journals
+    check_callbacks(progress)
+    reader = native_backend(journals_of(harness))
+    journals = journals_of(harness if target is None else target)
     meter = Meter(progress, (await existing_head(reader, session_id)).size_bytes)
     tip, sound_end = await _end_of(reader, session_id)
     async with new_session(journals, new_id) as sink:
@@ -113,16 +114,6 @@ async def _end_of(reader: Backend, session_id: str) -> tuple[int, bool]:
             raise
         return MAX_SEQ, False  # A damaged header.
     return (snapshot.tip, True) if snapshot.fault is None else (MAX_SEQ, False)
-
-
-def _may_pass(error: ReplayError) -> bool:
-    """An outage or a lack of permission is no damage, and must not be reported as a loss."""
-    cause = error.__cause__
-    return (
-        cause.errno not in _LOST_FOR_GOOD
-        if isinstance(cause, OSError)
-        else isinstance(cause, StoreError)
-    )
 
 
 class _Salvage:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from harness_replay import _tasks
+from harness_replay.errors import ReplayError, StoreError
 from harness_replay.journal.backend import Entry, KnownIdsError, Lease, Staging
 from harness_replay.journal.encoding import offload
 from harness_replay.journal.store import Journals
@@ -84,4 +85,5 @@ async def new_session(journals: Journals, session_id: str) -> AsyncIterator[Sink
 
 async def save_checkpoint(journals: Journals, session_id: str) -> None:
     """Or else every search for open gates by a read-only harness would replay the session."""
-    await listing.describe(journals, [session_id])
+    with suppress(ReplayError, StoreError):  # The records are stored, and this is only a cache.
+        await listing.describe(journals, [session_id])

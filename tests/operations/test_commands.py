@@ -2,15 +2,17 @@ import asyncio
 import contextlib
 import os
 import pty
+import signal
 import subprocess
 
 import pytest
 
 from tests.cli.conftest import PROGRAM, cli, objects
-from tests.operations.helpers import add_batches, converse, exported, ids_in
+from tests.operations.helpers import add_batches, converse, exported, files_under, ids_in
 from tests.operations.test_delete import last_written
 from tests.operations.test_import import SAMPLE, SAMPLE_PATH
 from tests.operations.test_salvage import damage
+from tests.postgres.helpers import PATIENCE_SECONDS, until
 
 
 @pytest.fixture
@@ -127,3 +129,69 @@ async def test_a_terminal_gets_a_bar_and_never_an_export(store):
     shown = await asyncio.to_thread(on_a_terminal, "import", store, SAMPLE_PATH)
     assert "Importing" in shown and "100%" in shown
     assert "Name a FILE" in await asyncio.to_thread(on_a_terminal, "export", store, "chat")
+
+
+@pytest.mark.parametrize(("file", "lines"), [("-", 0), ("-", 1), ("/dev/stdin", 1)])
+async def test_ctrl_c_ends_an_import_whose_input_is_silent(store, file, lines):
+    def is_waiting():
+        if lines:
+            return any(b"chat" in data for data in files_under(store).values())
+        return os.path.isdir(store)
+
+    words = [*PROGRAM, "import", store, file]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as run:
+        run.stdin.writelines(SAMPLE.splitlines(keepends=True)[:lines])
+        await until(lambda: asyncio.to_thread(is_waiting))
+        run.send_signal(signal.SIGINT)
+        assert await asyncio.to_thread(run.wait, PATIENCE_SECONDS) == 130
+        assert run.stderr.read() == b""
+    assert not any(b"chat" in data for data in files_under(store).values())
+
+
+async def test_an_export_to_a_closed_pipe_ends_quietly(harness, store):
+    await converse(harness)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        words = [*PROGRAM, "export", store, "chat"]
+        run = await asyncio.to_thread(subprocess.run, words, stdout=pipe, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (141, b"")
+
+
+async def test_json_tells_a_dry_run_and_has_one_word_outcomes(harness, store):
+    for name in ("held", "old"):
+        await last_written(harness, name, 15)
+    await harness.session("held")
+    for flags in (["--dry-run"], []):
+        lines = objects((await cli("prune", store, "--older-than", "1d", "--json", *flags)).stdout)
+        assert [(line["outcome"], line["dry_run"]) for line in lines] == [
+            ("in_use", bool(flags)),
+            ("deleted", bool(flags)),
+        ]
+    (line,) = objects((await cli("rm", store, "old", "--json")).stdout)
+    assert line["outcome"] == "already_deleted"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "salvage store chat postgresql://u:secret@127.0.0.1/db",
+        "salvage store chat ./backup",
+        "salvage store chat --to memory:",
+        "salvage store chat .. --to new",
+        "copy store memory:",
+        "copy store new ..",
+        "import memory: good",
+        "import new bad",
+        "import new good --as ..",
+        "rm store chat ..",
+    ],
+)
+async def test_a_mistaken_command_changes_nothing(harness, tmp_path, monkeypatch, words):
+    await add_batches(harness, 1)
+    (tmp_path / "good").write_bytes(SAMPLE)
+    (tmp_path / "bad").write_bytes(b"nope\n")
+    monkeypatch.chdir(tmp_path)
+    result = await cli(*words.split())
+    assert result.exit_code != 0 and "secret" not in result.output
+    assert await ids_in(harness) == ["chat"] and not (tmp_path / "new").exists()

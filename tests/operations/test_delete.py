@@ -99,18 +99,19 @@ async def test_a_killed_delete_is_finished_by_the_next(shared_target, connect, b
 
 
 async def test_prune_deletes_only_what_is_old_finished_and_free(harness):
-    await converse(harness, "waiting")
-    for name, days in {"old": 31, "young": 29, "waiting": 31, "held": 31, "revived": 99}.items():
+    async with harness.session("waiting") as session:
+        await session.publish(hr.TurnStarted(turn_id="t", created_at=note_aged(31).created_at))
+    for name, days in {"old": 31, "young": 29, "held": 31, "revived": 99}.items():
         await last_written(harness, name, days)
     await last_written(harness, "revived", 0)
     await harness.session("held")
     await helpers.add_batches(harness, 0, session_id="eventless")
-    expected = {"old": "deleted", "waiting": "unfinished", "held": "in use"}
+    expected = {"old": "deleted", "waiting": "unfinished", "held": "in_use"}
     assert await outcomes(harness, dry_run=True) == expected
     size = (await harness.session_info("old")).size_bytes
     report = await prune_sessions(harness, older_than=MONTH)
     assert report == PruneReport(deleted=1, kept=2, size_bytes=size)
-    assert await outcomes(harness, unfinished=True) == {"waiting": "deleted", "held": "in use"}
+    assert await outcomes(harness, unfinished=True) == {"waiting": "deleted", "held": "in_use"}
     assert await ids_in(harness) == ["eventless", "held", "revived", "young"]
 
 
@@ -127,7 +128,7 @@ async def test_prune_spares_a_session_that_wakes_up_meanwhile(harness, monkeypat
     await last_written(harness, "chat", 31)
     describe = listing.describe
     monkeypatch.setattr(listing, "describe", describe_and_then_write)
-    assert await outcomes(harness) == {"chat": "in use"}
+    assert await outcomes(harness) == {"chat": "in_use"}
     assert await harness.store.tip("chat") == 4
 
 
@@ -153,3 +154,20 @@ async def test_the_age_is_checked(memory):
     with pytest.raises(TypeError, match="timedelta"):
         await prune_sessions(memory, older_than=30)
     assert await prune_sessions(memory, older_than=timedelta.max) == PruneReport()
+
+
+async def test_a_backdated_last_event_does_not_make_a_session_old(harness):
+    for name, ages in {"fresh": (99, 0, 99), "old": (31, 99)}.items():
+        for days in ages:
+            await last_written(harness, name, days)
+    assert await outcomes(harness) == {"old": "deleted"}
+    assert await ids_in(harness) == ["fresh"]
+
+
+@pytest.mark.parametrize("seq", [1, 2])
+async def test_damage_behind_a_current_checkpoint_is_kept(connect, postgres_url, seq):
+    harness = await connect(postgres_url)
+    await last_written(harness, "chat", 31)
+    await helpers.query(postgres_url, "UPDATE records SET crc = crc # 1 WHERE seq = $1", seq)
+    assert await outcomes(harness) == {"chat": "damaged"}
+    assert await ids_in(harness) == ["chat"]

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import io
 import json
 import os
@@ -101,3 +102,32 @@ async def test_a_looprig_store_is_refused_with_the_way_out(connect, memory, tmp_
     for work in (exported(go), copy_store(go, memory), salvage_session(go, "a", "b")):
         with pytest.raises(hr.StoreError, match="replay --view records"):
             await work
+
+
+class Trickle(io.RawIOBase):
+    """Takes 100 bytes a call, and calls `when_full` once it has `room`."""
+
+    def __init__(self, room=10**9, when_full=None):
+        self.data, self._room, self._when_full = bytearray(), room, when_full
+
+    def write(self, data):
+        if len(self.data) >= self._room:
+            return self._when_full()
+        self.data += data[:100]
+        return len(data[:100])
+
+
+async def test_short_writes_lose_nothing(memory):
+    await add_batches(memory, 3)
+    await export_session(memory, "chat", file := Trickle())
+    assert file.data == await exported(memory)
+
+
+async def test_a_file_that_takes_no_more_is_an_error(memory):
+    def full_disk():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await add_batches(memory, 3)
+    for when_full in (full_disk, lambda: None, lambda: 0):
+        with pytest.raises(hr.StoreError, match="cannot be written"):
+            await export_session(memory, "chat", Trickle(200, when_full))
