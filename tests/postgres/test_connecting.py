@@ -253,3 +253,8 @@ async def test_no_command_prints_a_password(postgres_server, tmp_path, json):
     ):
         result = await cli(*words, *json)
         assert result.exit_code and SECRET not in result.output, words
+
+
+async def test_a_libpq_option_is_named_as_the_cause(connect, postgres_url):
+    with pytest.raises(StoreError, match=r'"keepalives_idle".*remove that parameter'):
+        await connect(f"{postgres_url}?keepalives_idle=10")

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from harness_replay.backends.postgres.database import POOL_CONNECTIONS
 from harness_replay.backends.postgres.lease import new_holder
 from harness_replay.errors import LeaseLostError
 from harness_replay.journal.backend import Checkpoint
@@ -109,3 +110,30 @@ async def test_a_lease_runs_anew_from_the_end_of_a_long_recovery(connect, proxy,
     await proxy.accept()
     assert (await soon(asking))["s"].held
     assert not (await unaware.heads(["s"]))["s"].held
+
+
+async def test_a_refused_listening_connection_prolongs_no_lease(connect, proxy, sql):
+    await (await connect(lease_seconds=600)).acquire("s")
+    backend = await connect(listen_url=proxy.url)
+    proxy.refuse()
+    await backend.relay.start()
+    await sql.execute(
+        "UPDATE sessions SET renewed_at = '2000-01-01', lease = now() - pg_postmaster_start_time()"
+    )
+    assert await backend.acquire("s") is not None
+
+
+async def test_renewals_do_not_queue_behind_slow_reads(connect, sql):
+    backend = await connect(lease_seconds=0.3, outage_seconds=600)
+    await backend.acquire("s")
+    backend._database.attempt_seconds = 600
+    waiting = (
+        "SELECT count(*) >= $1 FROM pg_locks WHERE relation = 'records'::regclass AND NOT granted"
+    )
+    async with sql.transaction():
+        await sql.execute("LOCK TABLE records")
+        reads = asyncio.gather(*(backend.snapshot("s") for _ in range(2 * POOL_CONNECTIONS)))
+        await until(lambda: sql.fetchval(waiting, POOL_CONNECTIONS - 1))
+        then = await sql.fetchval("SELECT clock_timestamp()")
+        await until(lambda: sql.fetchval("SELECT renewed_at > $1 FROM sessions", then))
+    await reads

@@ -4,6 +4,8 @@ import itertools
 import asyncpg
 import pytest
 
+import harness_replay as hr
+from harness_replay import operations
 from harness_replay.backends.postgres import database
 from harness_replay.errors import LeaseLostError, ReplayReadError, StoreError, WriteError
 from harness_replay.journal.backend import BlobPointer, Checkpoint
@@ -193,3 +195,23 @@ async def test_commits_are_synchronous_whatever_the_server_says(connect, crashab
     crashable_server.restart()
     await lease.append([entry("b")])
     assert await backend.get_blob("s", BlobPointer("k", 4, "k")) == b"blob"
+
+
+async def test_patience_for_outages_does_not_slow_recovery_from_silence(
+    connect, proxy, monkeypatch
+):
+    monkeypatch.setattr(database, "MAX_FIRST_ATTEMPT_SECONDS", 1.0, raising=False)
+    lease = await (await connect(proxy.url, outage_seconds=3600, lease_seconds=600)).acquire("s")
+    proxy.silence_open_connections()
+    await soon(lease.append([entry("a")]))
+    assert lease.tip == 1
+
+
+async def test_a_copy_stops_at_an_outage(proxy):
+    limits = hr.Limits(outage_seconds=0.1)
+    async with hr.connect("memory:") as source, hr.connect(proxy.url, limits=limits) as target:
+        for n in range(8):
+            await (await source.session(f"s{n}")).aclose()
+        proxy.refuse()
+        with pytest.raises(ReplayReadError, match=r"in the target.*gave up"):
+            await operations.copy_store(source, target)

@@ -9,7 +9,7 @@ import pytest
 
 import harness_replay as hr
 from tests.postgres import workers
-from tests.postgres.helpers import PATIENCE_SECONDS, soon, until
+from tests.postgres.helpers import PATIENCE_SECONDS, entry, expire_leases, read_ids, soon, until
 from tests.postgres.proxy import Cut, Proxy
 from tests.processes import programs
 from tests.processes.children import Child
@@ -49,6 +49,21 @@ async def test_a_writer_frozen_in_full_flow_writes_nothing_once_replaced(
         assert ending is hr.LeaseLostError
         assert acknowledged == list(range(2, fence))
         assert await successor.publish(Note()) == fence + 1
+
+
+async def test_the_fence_alone_stops_a_frozen_writer(spawn, postgres_url, connect, sql):
+    """Its successor has written nothing yet, so the next seq is free and the tip is the same."""
+    writer = spawn(workers.write_when_told, postgres_url)
+    tip = await writer.hear()
+    writer.signal(signal.SIGSTOP)
+    await expire_leases(sql)
+    backend = await connect()
+    successor = await backend.acquire("chat")
+    writer.signal(signal.SIGCONT)
+    writer.tell("go")
+    assert await writer.hear() is hr.LeaseLostError
+    await successor.append([entry("new")])
+    assert (await read_ids(backend, "chat"))[tip:] == ["new"]
 
 
 async def test_a_watcher_hears_of_a_writer_that_died_with_the_server(spawn, crashable_server):

@@ -33,6 +33,17 @@ async def write_until_deposed(link, url):
             link.tell(type(error))
 
 
+async def write_when_told(link, url):
+    """No renewal is due for long, so only the append itself can find the lease lost."""
+    async with _connect(url, 600) as harness, harness.session("chat") as session:
+        link.tell(session.last_seq)
+        await link.hear()
+        try:
+            link.tell(await session.publish(Note(text="old")))
+        except hr.HarnessError as error:
+            link.tell(type(error))
+
+
 async def write_through_trouble(link, url, names, seed):
     """Takes turns at the sessions with other writers. At the end, tells what was acknowledged."""
     dice, acknowledged = random.Random(seed), []

@@ -121,7 +121,7 @@ class Merger:
         self._database = database
         self._waiting: deque[_Waiting] = deque()
         self._senders = 0
-        self._starting = False
+        self._starting: asyncio.Task[None] | None = None
 
     def submit(self, fence: Fence, batch: Batch) -> asyncio.Future[Outcome]:
         """The future never fails: whatever goes wrong leaves the append in doubt."""
@@ -131,13 +131,23 @@ class Merger:
         return outcome
 
     def _add_sender(self) -> None:
-        if self._waiting and not self._starting and self._senders < STATEMENTS_IN_FLIGHT:
+        if self._waiting and self._starting is None and self._senders < STATEMENTS_IN_FLIGHT:
             self._senders += 1
-            self._starting = True
-            _tasks.background(self._send())
+            self._starting = _tasks.background(self._send())
+            self._starting.add_done_callback(self._sender_ended)
+
+    def _sender_ended(self, task: asyncio.Task[None]) -> None:
+        """Also called for a task that a shutdown cancelled before it began."""
+        self._senders -= 1
+        if self._starting is task:
+            self._starting = None
+        if task.cancelled():
+            # The loop may close before a sender that nobody waits for has finished.
+            self._waiting = deque(w for w in self._waiting if not w.outcome.done())
+        self._add_sender()
 
     async def _send(self) -> None:
-        self._starting = False
+        self._starting = None
         group = self._take()
         outcomes: list[Outcome] = []
         try:
@@ -151,8 +161,6 @@ class Merger:
             for index, waiting in enumerate(group):
                 if not waiting.outcome.done():
                     waiting.outcome.set_result(outcomes[index] if outcomes else _IN_DOUBT)
-            self._senders -= 1
-        self._add_sender()
 
     def _take(self) -> list[_Waiting]:
         group: dict[int, _Waiting] = {}

@@ -7,6 +7,7 @@ may give each statement another server connection.
 
 import asyncio
 import contextlib
+import functools
 import random
 import time
 import weakref
@@ -25,6 +26,8 @@ Rows = list[asyncpg.Record]
 
 POOL_CONNECTIONS = 10
 MIN_ATTEMPT_SECONDS = 2.0
+# One silent connection costs this much at most, however long an outage may last.
+MAX_FIRST_ATTEMPT_SECONDS = 10.0
 # An attempt gets more time for what it has to send.
 SLOWEST_BYTES_PER_SECOND = MIB
 MIN_PAUSE_SECONDS = 0.01
@@ -109,7 +112,9 @@ class Database:
     def __init__(self, target: "str | asyncpg.Pool", schema: str, outage_seconds: float) -> None:
         self.schema = schema
         self.outage_seconds = outage_seconds
-        self.attempt_seconds = max(outage_seconds / 3, MIN_ATTEMPT_SECONDS)
+        self.attempt_seconds = min(
+            max(outage_seconds / 3, MIN_ATTEMPT_SECONDS), MAX_FIRST_ATTEMPT_SECONDS
+        )
         self.behind_pooler = False
         # Set while a reader waits for the first writer to make the tables.
         self.has_tables: Callable[[], Awaitable[bool]] | None = None
@@ -118,6 +123,8 @@ class Database:
         self._passwords = passwords_in(target) if isinstance(target, str) else []
         self._own_connections: weakref.WeakSet[Any] = weakref.WeakSet()
         self._busy_pids: list[int] = []
+        # All of our own pool but one connection, so that renewals never queue behind slow reads.
+        self._unreserved = asyncio.Semaphore(POOL_CONNECTIONS - 1) if self._url else None
         self._running: set[asyncio.Task[Any]] = set()
         self._down_at = time.monotonic() - _LONG_AGO_SECONDS
         self._closed = False
@@ -135,6 +142,13 @@ class Database:
                 await self._probe()
                 break
             except DatabaseError as error:
+                self._note_if_down(error.kind)
+                if error.kind is asyncpg.UndefinedObjectError:
+                    raise StoreError(
+                        f"cannot connect to {error}; remove that parameter from the URL. asyncpg "
+                        "does not know libpq's client options, such as connect_timeout, "
+                        "keepalives and channel_binding"
+                    ) from None
                 absent = issubclass(error.kind, OSError) and error.kind is not ConnectionResetError
                 # As which PgBouncer reports a wrong password or database.
                 refused = error.kind is asyncpg.ProtocolViolationError
@@ -200,18 +214,29 @@ class Database:
                 seconds = max(min(seconds, retries.seconds_left), MIN_ATTEMPT_SECONDS)
 
     async def attempt(
-        self, statement: str, *args: object, seconds: float | None = None, sent_bytes: int = 0
+        self,
+        statement: str,
+        *args: object,
+        seconds: float | None = None,
+        sent_bytes: int = 0,
+        reserved: bool = False,
     ) -> Rows:
-        """Run a statement once. If this fails or is cancelled, it may still take effect."""
+        """Run a statement once. If this fails or is cancelled, it may still take effect.
+
+        `reserved` lets it have the connection that is kept for renewing leases.
+        """
         sql = self.sql(statement)
         seconds = (seconds or self.attempt_seconds) + sent_bytes / SLOWEST_BYTES_PER_SECOND
-        rows: Rows = await self.guarded(self._borrow(lambda c: c.fetch(sql, *args), seconds))
+        rows: Rows = await self.guarded(
+            self._borrow(lambda c: c.fetch(sql, *args), seconds, reserved)
+        )
         return rows
 
     async def run_script(self, script: str) -> None:
         """Run several statements as one transaction, in one round trip."""
         sql = self.sql(script)
-        await self.guarded(self._borrow(lambda c: c.execute(sql), self.attempt_seconds))
+        seconds = max(self.attempt_seconds, self.outage_seconds / 3)  # No longer attempt follows.
+        await self.guarded(self._borrow(lambda c: c.execute(sql), seconds))
 
     def sql(self, statement: str) -> str:
         return statement.replace("$schema", f'"{self.schema}"')
@@ -237,14 +262,17 @@ class Database:
         except StoreError:
             raise
         except Exception as error:
-            if isinstance(error, _SERVER_IS_DOWN):
-                self._down_at = time.monotonic()
             failure = DatabaseError(
                 f"PostgreSQL ({describe(error, self._passwords)})",
                 transient=isinstance(error, _WORTH_RETRYING),
                 kind=type(error),
             )
         raise failure  # Out here, so that it has no __context__.
+
+    def _note_if_down(self, kind: type[BaseException]) -> None:
+        """Never for the listening connection: its address can be down while leases are renewed."""
+        if issubclass(kind, _SERVER_IS_DOWN):
+            self._down_at = time.monotonic()
 
     async def _probe(self) -> None:
         async def ask(connection: Any) -> None:
@@ -271,17 +299,39 @@ class Database:
     async def _adopt(self, connection: object) -> None:
         self._own_connections.add(connection)
 
-    async def _borrow(self, use: Callable[[Any], Awaitable[T]], seconds: float) -> T:
+    async def _borrow(
+        self, use: Callable[[Any], Awaitable[T]], seconds: float, reserved: bool = False
+    ) -> T:
         if self._closed or self._pool is None:
             raise StoreClosedError("the harness is closed; connect again")
+        places = None if reserved else self._unreserved
         async with asyncio.timeout(seconds):
-            connection = await self._pool.acquire()
+            if places is not None:
+                await places.acquire()
+            try:
+                connection = await self._pool.acquire()
+            except BaseException as error:
+                self._note_if_down(type(error))
+                if places is not None:
+                    places.release()
+                raise
         # In a task of its own: cancelling a query costs the driver a new connection, on which
         # it would wait for a silent server without end.
         task = _tasks.start(self._use(self._pool, connection, use, seconds))
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        task.add_done_callback(functools.partial(self._use_ended, connection, places))
         return await _tasks.result_of(task)
+
+    def _use_ended(
+        self, connection: Any, places: asyncio.Semaphore | None, task: asyncio.Task[Any]
+    ) -> None:
+        """A shutdown can cancel the task, or the pool's own for the release, before it begins."""
+        self._running.discard(task)
+        if task.cancelled():
+            with contextlib.suppress(asyncpg.InterfaceError):  # The pool has it back.
+                connection.terminate()
+        if places is not None:
+            places.release()
 
     async def _use(
         self,

@@ -109,49 +109,70 @@ def checkpoint_args(session_id: str, checkpoint: Checkpoint | None) -> tuple[obj
 
 
 class Leases:
-    """The leases of one harness, which one task renews with one statement."""
+    """The leases of one harness, which one statement renews.
+
+    Between renewals there is a timer and no task. A shutdown cancels every task, yet a block that
+    is slow to clean up still needs its lease; and a timer keeps no finished program alive.
+    """
 
     def __init__(self, database: Database, seconds: float) -> None:
         self.database = database
         self.seconds = seconds
         self.merger = Merger(database)
         self._by_holder: dict[int, PostgresLease] = {}
+        self._interval = seconds / RENEWALS_PER_LEASE
+        self._timer: asyncio.TimerHandle | None = None
         self._renewing: asyncio.Task[None] | None = None
+        self._failing = False
+        self._closed = False
 
     def keep(self, lease: "PostgresLease") -> None:
         self._by_holder[lease.fence.holder] = lease
-        if self._renewing is None or self._renewing.done():
-            self._renewing = _tasks.background(self._renew())
+        if self._timer is None and self._renewing is None:
+            self._renew_in(self._interval)
 
     def forget(self, lease: "PostgresLease") -> None:
         self._by_holder.pop(lease.fence.holder, None)
 
     async def aclose(self) -> None:
+        self._closed = True
+        if self._timer is not None:
+            self._timer.cancel()
         await _tasks.stop(self._renewing)
 
+    def _renew_in(self, seconds: float) -> None:
+        if not self._closed:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._start_renewal)
+
+    def _start_renewal(self) -> None:
+        self._timer = None
+        if self._by_holder:
+            self._renewing = _tasks.background(self._renew())
+            self._renewing.add_done_callback(self._renewal_ended)
+
+    def _renewal_ended(self, task: asyncio.Task[None]) -> None:
+        self._renewing = None
+        soon = min(self._interval / 4, MAX_PAUSE_SECONDS)
+        self._renew_in(soon if self._failing or task.cancelled() else self._interval)
+
     async def _renew(self) -> None:
-        pause = interval = self.seconds / RENEWALS_PER_LEASE
-        while True:
-            await asyncio.sleep(pause)
-            if not self._by_holder:
-                return
-            journals = [lease.fence.journal for lease in self._by_holder.values()]
-            try:
-                lost = await self.database.attempt(
-                    _RENEW,
-                    numbers(journals),
-                    numbers(self._by_holder),
-                    seconds=max(interval, MIN_ATTEMPT_SECONDS),
-                )
-            except StoreError as error:
-                if pause == interval:
-                    _tasks.log.warning("cannot renew leases, and keep trying: %s", error)
-                pause = min(interval / 4, MAX_PAUSE_SECONDS)
-                continue
-            pause = interval
-            for (holder,) in lost:
-                if lease := self._by_holder.get(holder):
-                    lease.lose()
+        try:
+            lost = await self.database.attempt(
+                _RENEW,
+                numbers(lease.fence.journal for lease in self._by_holder.values()),
+                numbers(self._by_holder),
+                seconds=max(self._interval, MIN_ATTEMPT_SECONDS),
+                reserved=True,
+            )
+        except StoreError as error:
+            if not self._failing:
+                _tasks.log.warning("cannot renew leases, and keep trying: %s", error)
+            self._failing = True
+            return
+        self._failing = False
+        for (holder,) in lost:
+            if lease := self._by_holder.get(holder):
+                lease.lose()
 
 
 class PostgresLease:

@@ -71,7 +71,7 @@ class PostgresRelay:
 
     async def start(self) -> None:
         if self._task is None and not self._closed:
-            self._task = _tasks.background(self._run() if self._can_listen else self._only_send())
+            self._launch()
         if not self._tried.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(MIN_ATTEMPT_SECONDS):
@@ -115,6 +115,34 @@ class PostgresRelay:
     def _channel(self, session_id: str) -> str:
         name = f"{self._database.schema}:{session_id}".encode()
         return f"harness_replay_{hashlib.sha256(name).hexdigest()[:32]}"
+
+    def _launch(self) -> asyncio.Task[None]:
+        self._task = _tasks.background(self._run() if self._can_listen else self._only_send())
+        self._task.add_done_callback(self._ended)
+        return self._task
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._task, self._connected = None, False
+        if task.cancelled() and not self._closed:
+            task.get_loop().call_later(MAX_PAUSE_SECONDS, self._resume_for, asyncio.all_tasks())
+
+    def _resume_for(self, tasks: set[asyncio.Task[Any]]) -> None:
+        """After a shutdown, serve the tasks that are slow to end, and end with the last of them.
+
+        Nobody will cancel the new task for us, and the loop must not close while it is pending.
+        """
+        left = {task for task in tasks if not task.done()}
+        if not left or self._task is not None or self._closed:
+            return
+        serving = self._launch()
+
+        def leave(task: asyncio.Task[Any]) -> None:
+            left.remove(task)
+            if not left:
+                serving.cancel()
+
+        for task in left:
+            task.add_done_callback(leave)
 
     async def _only_send(self) -> None:
         _tasks.log.warning(
