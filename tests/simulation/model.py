@@ -107,7 +107,7 @@ class Model:
         self._hops = {hop for hop in self._hops if hop[1] <= safe + 1}
         return safe
 
-    def audit(self, records, *, whole=True):
+    def audit(self, records):
         """Compare all of it with the whole journal. Gives the open turns and gates."""
         require([seq for _, seq in records] == list(range(1, len(records) + 1)), "seqs have holes")
         seqs = {record.id: seq for record, seq in records}
@@ -115,7 +115,7 @@ class Model:
         stored = {seq: r.event for r, seq in records if isinstance(r, hr.EventRecord)}
         for seq, event in self.events.items():
             require(stored.get(seq) == event, f"seq {seq} is lost or changed: {event}")
-        for ids in self._batches if whole else ():
+        for ids in self._batches:
             places = [seqs[id_] for id_ in ids if id_ in seqs]
             atomic = not places or places == list(range(places[0], places[0] + len(ids)))
             require(atomic, f"part of a batch is stored, at {places}")
@@ -167,7 +167,10 @@ class Model:
 
     def _is_safe(self, seq):
         if seq > self._safe_seq and (file := self._disk.find(self._path, "platter")):
-            self._safe_seq = max(0, file.safe_prefix().count(b"\n") - 1)
+            # A record counts only once the line that ends its batch is safe too.
+            safe = file.safe_prefix()
+            batch_end = safe.rfind(b',"end":true', 0, max(0, safe.rfind(b"\n")))
+            self._safe_seq = safe.count(b"\n", 0, max(0, batch_end))
         return seq <= self._safe_seq
 
     @contextlib.contextmanager

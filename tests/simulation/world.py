@@ -218,7 +218,7 @@ class World:
             stored, error = await self._read_records(harness)
             if error is not None:
                 require(journal.half_written, f"a power loss left damage: {error!r}")
-                self.model.audit(stored[:safe], whole=False)
+                self.model.audit(stored[:safe])
                 raise _Refused
             turns, gates = self.model.audit(stored)
             listed = {gate.id for gate in await harness.open_gates()}
@@ -309,13 +309,6 @@ def _simulated(world, seed):
     in_thread = partial(loop.run_in_executor, None)
     offer, sleep = Subscription._offer_durable, time.sleep
 
-    async def in_thread_to_end(_, *call):
-        future = in_thread(*call)
-        while not future.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        return future.result()
-
     def counting_losses(*args):
         kept = offer(*args)
         if not kept:
@@ -342,7 +335,6 @@ def _simulated(world, seed):
         patch.setattr(anyio.to_thread, "run_sync", lambda *call, **_: in_thread(*call))
         patch.setattr(Threads, "_submit", loop.submit)
         patch.setattr(threading.Thread, "start", _refuse_real_threads)
-        patch.setattr(Threads, "run_to_end", in_thread_to_end)
         patch.setattr(backend, "SocketRelay", lambda *_: LossyRelay(network, dice, show))
         patch.setattr(Subscription, "_offer_durable", counting_losses)
         patch.setattr(log, "handlers", [_Log(world)])
