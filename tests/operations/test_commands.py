@@ -12,7 +12,7 @@ from tests.operations.helpers import add_batches, converse, exported, files_unde
 from tests.operations.test_delete import last_written
 from tests.operations.test_import import SAMPLE, SAMPLE_PATH
 from tests.operations.test_salvage import damage
-from tests.postgres.helpers import PATIENCE_SECONDS, until
+from tests.postgres.helpers import PATIENCE_SECONDS
 
 
 @pytest.fixture
@@ -133,15 +133,11 @@ async def test_a_terminal_gets_a_bar_and_never_an_export(store):
 
 @pytest.mark.parametrize(("file", "lines"), [("-", 0), ("-", 1), ("/dev/stdin", 1)])
 async def test_ctrl_c_ends_an_import_whose_input_is_silent(store, file, lines):
-    def is_waiting():
-        if lines:
-            return any(b"chat" in data for data in files_under(store).values())
-        return os.path.isdir(store)
-
     words = [*PROGRAM, "import", store, file]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as run:
         run.stdin.writelines(SAMPLE.splitlines(keepends=True)[:lines])
-        await until(lambda: asyncio.to_thread(is_waiting))
+        # More blank lines than a pipe holds: once they are written, the import is reading.
+        await asyncio.to_thread(run.stdin.write, (b" " * 999 + b"\n") * 300)
         run.send_signal(signal.SIGINT)
         assert await asyncio.to_thread(run.wait, PATIENCE_SECONDS) == 130
         assert run.stderr.read() == b""
