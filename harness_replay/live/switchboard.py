@@ -98,7 +98,7 @@ class Switchboard:
     def _membership_changed(self, session_id: str) -> None:
         wanted = session_id in self._writers or session_id in self._feeds
         self._relay.listen(session_id, partial(self._receive, session_id) if wanted else None)
-        if wanted and self._timer is None:
+        if wanted and (self._timer is None or self._timer.done()):
             self._timer = _tasks.background(self._poll())
         elif self._timer is not None and not (self._writers or self._feeds):
             self._timer.cancel()
