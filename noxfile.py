@@ -36,9 +36,11 @@ def _install(session: nox.Session, *groups: str) -> None:
     session.install("-e", ".[all]", *_groups(*groups))
 
 
-def _pytest(session: nox.Session) -> None:
+def _pytest(session: nox.Session, *selection: str) -> None:
     session.run("python", "-m", "tests.support.programs")
-    session.run("pytest", *(session.posargs or ["-q", "-n", "auto", "--maxprocesses", "4"]))
+    session.run(
+        "pytest", *selection, *(session.posargs or ["-q", "-n", "auto", "--maxprocesses", "4"])
+    )
 
 
 @nox.session
@@ -75,16 +77,20 @@ def tests(session: nox.Session) -> None:
     _pytest(session)
 
 
-@nox.session
-def lowest(session: nox.Session) -> None:
-    """The tests, with the lowest version of each dependency that pyproject.toml allows."""
+@nox.session(reuse_venv=False)
+@nox.parametrize("part", ["core", "frameworks"])
+def lowest(session: nox.Session, part: str) -> None:
+    """The tests at the lowest versions allowed. Frameworks lift some of those, so they go apart."""
+    extras = "all" if part == "frameworks" else "looprig,postgres,web,testing"
     session.install("uv")
-    session.run("uv", "pip", "install", "--resolution", "lowest-direct", "-e", ".[all]")
+    session.run("uv", "pip", "install", "-q", "--resolution", "lowest-direct", "-e", f".[{extras}]")
     pins = Path(session.create_tmp(), "pins.txt")
-    frozen = session.run("uv", "pip", "freeze", "-q", "--exclude-editable", silent=True)
-    pins.write_text(frozen or "")
-    session.run("uv", "pip", "install", "-c", str(pins), *_groups("test", "bench"))
-    _pytest(session)
+    pins.write_text(session.run("uv", "pip", "freeze", "-q", "--exclude-editable", silent=True))
+    tools = [name for name in _groups("test") if part == "frameworks" or "langgraph" not in name]
+    session.run("uv", "pip", "install", "-q", "-c", str(pins), *tools)
+    others = ["integrations", "test_benchmarks.py", "test_docs.py", "test_public_api.py"]
+    ignored = [f"--ignore=tests/{name}" for name in others]
+    _pytest(session, *(["tests/integrations"] if part == "frameworks" else ignored))
 
 
 @nox.session
