@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Container, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from harness_replay.session.turn import Turn
 _DIGEST_CHARS = 20
 _NAME_CHARS = 64
 _MAX_LEVELS = 64
+_JSON_TEXT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
 
 _first_prompts: WeakKeyDictionary[Turn, object] = WeakKeyDictionary()
 
@@ -44,8 +46,8 @@ def parsed(arguments: Any) -> Any:
 
 
 def _depth(text: str) -> int:
-    steps = (1 if char in "{[" else -1 for char in text if char in "{[]}")
-    return max(itertools.accumulate(steps))
+    steps = (1 if char in "{[" else -1 for char in _JSON_TEXT.sub("", text) if char in "{[]}")
+    return max(itertools.accumulate(steps), default=0)
 
 
 def key_stem(tool_name: str, arguments: Any) -> str:
@@ -58,6 +60,15 @@ def key_stem(tool_name: str, arguments: Any) -> str:
 def free_key(stem: str, taken: Container[str]) -> str:
     """Equal calls in one turn are numbered, so each needs its own approval."""
     return next(key for count in itertools.count(1) if (key := f"{stem}{count}") not in taken)
+
+
+def check_deadline(deadline: object) -> None:
+    """Before the run: at its first gate, the mistake would cost the turn."""
+    if deadline is not None and not isinstance(deadline, timedelta):
+        raise TypeError(
+            f"deadline is a timedelta or None, not {type(deadline).__name__}; "
+            "write timedelta(seconds=30)"
+        )
 
 
 async def ask_all(

@@ -11,10 +11,12 @@ from agents import (
     Agent,
     GuardrailFunctionOutput,
     OutputGuardrailTripwireTriggered,
+    RunConfig,
     RunContextWrapper,
     RunHooks,
     ShellTool,
     ToolOutputImage,
+    UserError,
     function_tool,
     handoff,
     output_guardrail,
@@ -278,3 +280,37 @@ async def test_a_run_state_is_refused_with_advice(shop, session):
     paused = await run(shop.agent, "refund:7", session=session)
     with pytest.raises(TypeError, match="answer the gates"):
         await run(shop.agent, paused.to_state(), session=session)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        ({"max_turn": 3}, TypeError),
+        ({"previous_response_id": "resp_1"}, ValueError),
+        ({"conversation_id": "conv_1"}, ValueError),
+        ({"auto_previous_response_id": True}, ValueError),
+        ({"agent": Agent(name="another")}, UserError),
+    ],
+)
+async def test_a_mistake_in_resuming_does_not_use_up_the_approval(shop, session, mistake, error):
+    await shop.run(session, "refund:7")
+    await approve_all(session)
+    with pytest.raises(error):
+        await run(**{"agent": shop.agent, "session": session, **mistake})
+    assert (await shop.run(session), shop.ran) == ("All done. ", ["refund:7"])
+
+
+@streams
+async def test_input_that_a_callback_rewrites_is_kept_as_rewritten(shop, session, stream):
+    def rewrite(history, new):
+        return [*history, {"role": "user", "content": new[0]["content"].replace("4242", "MASK")}]
+
+    options = {"run_config": RunConfig(session_input_callback=rewrite), "stream": stream}
+    await shop.run(session, "card 4242", **options)
+    await shop.run(session, "4242 refund:7", **options)
+    await approve_all(session)
+    await shop.run(session, **options)
+    await shop.run(session, "thanks", **options)
+    assert prompts(shop) == ["card MASK", "MASK refund:7", "thanks"]
+    shown = [m.text for m in (await session.transcript()).messages() if m.role == "user"]
+    assert shown == ["card 4242", "4242 refund:7", "thanks"]

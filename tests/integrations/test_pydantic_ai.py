@@ -15,6 +15,7 @@ from pydantic_ai import (
     DeferredToolResults,
     FilePart,
     ImageUrl,
+    ModelRequest,
     ModelResponse,
     ModelRetry,
     RunContext,
@@ -405,7 +406,16 @@ async def test_one_agent_serves_two_sessions_at_once(shop, harness):
     ]
 
 
-@pytest.mark.parametrize("arguments", ["{not json", "[" * 500 + "]" * 500, '{"order": NaN}'])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{not json",
+        "[" * 500 + "]" * 500,
+        '{"order": NaN}',
+        '{"text": "\\"' + "]" * 200 + '", "order": ' + "[" * 150 + "]" * 150 + "}",
+    ],
+    ids=["broken", "deep", "NaN", "deep after brackets in a text"],
+)
 async def test_arguments_that_make_no_sense_are_kept_as_text(shop, session, arguments):
     model = scripted([ToolCallPart("lookup", arguments, "c1")], [TextPart("Sorry.")])
     await shop.agent.run("go", model=model, capabilities=[Journal(session, stream=False)])
@@ -424,3 +434,14 @@ async def test_a_result_that_is_an_object_reaches_the_run_as_it_is(shop, session
     result = await shop.agent.run("go", model=model, capabilities=[Journal(session, stream=False)])
     assert result.all_messages()[2].parts[0].content is receipt
     assert (await Journal(session).messages())[2].parts[0].content == {"text": "paid"}
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["after the history", "alone"])
+async def test_a_prompt_in_a_given_history_is_not_dropped_in_silence(shop, session, whole):
+    journal = [Journal(session)]
+    before = (await shop.agent.run("one", capabilities=journal)).all_messages()
+    given = [*(before if whole else []), ModelRequest.user_text_prompt("two")]
+    with pytest.raises(ValueError, match="as the run's prompt"):
+        await shop.agent.run("three", message_history=given, capabilities=journal)
+    await shop.agent.run("three", message_history=before[:1], capabilities=journal)
+    assert prompts(shop) == ["one", "three"]

@@ -449,6 +449,12 @@ async def test_something_that_is_no_session_is_refused(shop, harness):
         await shop.run(harness.session("chat"), "hello")
 
 
+async def test_a_deadline_in_seconds_is_refused_before_the_turn_starts(shop, session):
+    with pytest.raises(TypeError, match="timedelta"):
+        await shop.run(session, "refund:7", deadline=30)
+    assert await statuses(session) == []
+
+
 def test_no_framework_is_loaded_and_a_missing_one_is_named():
     program = """
 import sys, importlib, harness_replay as hr, harness_replay.integrations

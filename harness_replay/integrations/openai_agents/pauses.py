@@ -9,7 +9,7 @@ from agents import Agent, RunState, ToolApprovalItem
 
 from harness_replay.integrations import approvals
 from harness_replay.integrations.openai_agents import items
-from harness_replay.integrations.openai_agents.history import STATE_SEAM, StateNote, told
+from harness_replay.integrations.openai_agents.history import STATE_SEAM, History, StateNote, told
 from harness_replay.integrations.openai_agents.recorder import Recorder
 from harness_replay.integrations.splices import splice
 
@@ -37,9 +37,13 @@ async def store(recorder: Recorder, state: State) -> None:
 
 async def load(recorder: Recorder, agent: Agent[Any], context: Any) -> State:
     stored = recorder.stored
-    data = await anyio.to_thread.run_sync(json.loads, STATE_SEAM.join(stored.state_pieces))
     ahead = stored.pauses[recorder.turn.id].ahead
     recorder.ahead = [place for place in ahead if place < len(stored.entries)]
+    return await last_state(stored, agent, context)
+
+
+async def last_state(stored: History, agent: Agent[Any], context: Any) -> State:
+    data = await anyio.to_thread.run_sync(json.loads, STATE_SEAM.join(stored.state_pieces))
     return await RunState.from_json(agent, data, context_override=context)
 
 

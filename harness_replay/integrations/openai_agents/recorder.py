@@ -33,7 +33,7 @@ from harness_replay.events import types as ev
 from harness_replay.integrations.notes import UNKNOWN, Fate
 from harness_replay.integrations.openai_agents import items
 from harness_replay.integrations.openai_agents.claims import Claim
-from harness_replay.integrations.openai_agents.history import History, ItemsNote
+from harness_replay.integrations.openai_agents.history import History, ItemsNote, RemovedNote
 from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.session import latest
 from harness_replay.journal.encoding import mend_text
@@ -66,6 +66,7 @@ class Recorder(RunHooks[Any]):
         self.ahead: list[int] = []
         # The ids of the calls whose next output is no result.
         self.errors: set[str] = set()
+        self._input_is_next = False
         self._hooks = hooks or RunHooks()
         self._agent = stored.agents.get(turn.id)
         self._approved: dict[tuple[str, str | None], Claim] = {}
@@ -74,6 +75,11 @@ class Recorder(RunHooks[Any]):
         self._stream = stream
         self._tokens_sent = asyncio.Event()
         self._tokens_sent.set()
+
+    def expect_input(self, count: int) -> None:
+        """The last items stored are the run's input, which the SDK will hand over first."""
+        end = len(self.stored.entries)
+        self.ahead, self._input_is_next = list(range(end - count, end)), count > 0
 
     async def store(self, new: list[Item]) -> None:
         """Store items and the step that shows them, in one batch."""
@@ -124,6 +130,9 @@ class Recorder(RunHooks[Any]):
         return latest([entry for place, entry in entries if place not in ahead], limit)
 
     async def add_items(self, new: list[TResponseInputItem]) -> None:
+        if self._input_is_next and new:
+            await self._take_input(new)
+            return
         entries, fresh = self.stored.entries, []
         waiting: dict[str, list[int]] = {}
         for place in self.ahead:
@@ -151,6 +160,15 @@ class Recorder(RunHooks[Any]):
             session_id=self.session_id,
         )
 
+    async def _take_input(self, new: list[Item]) -> None:
+        """A `session_input_callback` may have rewritten it, for the model and not for readers."""
+        given = self.stored.entries[self.ahead[0] :]
+        self.ahead, self._input_is_next = [], False
+        if new != latest(given, None):
+            note = ItemsNote(items=[*map(items.dump, new)], shown_by=given[-1].shown_by)
+            await self.turn.publish(RemovedNote(count=len(given)).event(), note.event())
+            await self.stored.catch_up()
+
     async def _end_by_output(self, output: Item) -> None:
         call_id = items.call_id_of(output)
         for name in [name for name, approved_id in self._approved if approved_id == call_id]:
@@ -174,6 +192,7 @@ class Recorder(RunHooks[Any]):
     async def on_llm_end(
         self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
     ) -> None:
+        self._input_is_next = False
         await self._tokens_sent.wait()  # They come through a queue, and belong before the step.
         await self.end_approved()
         output = response.to_input_items()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import json
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -68,6 +69,8 @@ async def run(
         )
     if on_event is not None and not stream:
         raise ValueError("on_event needs stream=True")
+    approvals.check_deadline(deadline)
+    _check_options(options)
     settings = None
     if isinstance(session, JournalSession):
         settings, session = session.session_settings, session._session
@@ -85,6 +88,9 @@ async def run(
         if isinstance(session, Turn):
             turn, input = session, await _join(session, stored, input)
         elif input is None:
+            if approvals.paused_turn_id(session) in stored.pauses:
+                # Once the turn is resumed, an agent that does not fit its state would fail it.
+                await pauses.last_state(stored, agent, options.get("context"))
             turn = await stack.enter_async_context(approvals.resumed(session))
             input = await _join(turn, stored, None)
         else:
@@ -93,6 +99,17 @@ async def run(
         recorder = Recorder(turn, stored, settings, hooks, stream=stream)
         stack.push_async_callback(recorder.give_up_claims)
         return await _Run(agent, recorder, wait, stream, deadline, on_event, options).go(input)
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """The SDK would refuse these only once an approved call's start had been stored."""
+    if unknown := options.keys() - inspect.signature(Runner.run).parameters.keys():
+        raise TypeError(f"neither run() nor the SDK's Runner has an option {min(unknown)!r}")
+    for name in ("conversation_id", "previous_response_id", "auto_previous_response_id"):
+        if options.get(name) not in (None, False):
+            raise ValueError(
+                f"{name} keeps history at the provider, and the journal supplies it; leave it out"
+            )
 
 
 def _loose_ends(stored: History, turn_id: str) -> list[Event]:
@@ -158,8 +175,7 @@ class _Run:
         recorder, stored = self.recorder, self.recorder.stored
         result: Result | None = None
         if input is not None:
-            count = len(ItemHelpers.input_to_new_input_list(input))
-            recorder.ahead = list(range(len(stored.entries) - count, len(stored.entries)))
+            recorder.expect_input(len(ItemHelpers.input_to_new_input_list(input)))
             result = await self._run(self.agent, input)
         elif recorder.turn.id not in stored.pauses:
             result = await self._go_on_from_items()

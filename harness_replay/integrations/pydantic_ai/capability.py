@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
-from datetime import timedelta
+import itertools
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,7 @@ class Journal(AbstractCapability[Any]):
                 f"Journal takes an open session or turn, not {type(self.session).__name__}; "
                 "get one with `async with harness.session(id) as session`"
             )
+        approvals.check_deadline(self.deadline)
 
     async def messages(self) -> list[ai.ModelMessage]:
         """The stored history, as `all_messages()` last gave it. Cancelling changes nothing."""
@@ -296,8 +298,16 @@ def _check_given(
     given: Sequence[ai.ModelMessage], stored: Sequence[ai.ModelMessage], *, exact: bool
 ) -> None:
     """The journal's history is used, so a given one must not hold anything else."""
+    if not stored:
+        return
     last = last_response(given)
-    if not stored or last is None:
+    unanswered = itertools.takewhile(lambda message: message is not last, reversed(given))
+    if not _prompt_times(unanswered) <= _prompt_times(stored):
+        raise ValueError(
+            "message_history ends with a prompt that this session's journal lacks, and the "
+            "journal supplies the history; give it as the run's prompt"
+        )
+    if last is None:
         return
     known = [last_response(stored)] if exact else stored
     if not any(
@@ -309,6 +319,11 @@ def _check_given(
             "message_history does not match this session's journal, which supplies the history; "
             "leave it out, or use a new session"
         )
+
+
+def _prompt_times(history: Iterable[ai.ModelMessage]) -> set[datetime]:
+    parts = (part for message in history for part in message.parts)
+    return {part.timestamp for part in parts if isinstance(part, ai.UserPromptPart)}
 
 
 async def _answer_gates(stored: History, supplied: DeferredToolResults) -> None:
