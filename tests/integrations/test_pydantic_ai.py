@@ -1,6 +1,7 @@
 """What is particular to Pydantic AI."""
 
 import asyncio
+import contextlib
 import dataclasses
 
 import msgspec
@@ -445,3 +446,16 @@ async def test_a_prompt_in_a_given_history_is_not_dropped_in_silence(shop, sessi
         await shop.agent.run("three", message_history=given, capabilities=journal)
     await shop.agent.run("three", message_history=before[:1], capabilities=journal)
     assert prompts(shop) == ["one", "three"]
+
+
+async def test_an_interrupt_near_a_runs_end_is_still_a_typed_error(harness):
+    for ticks in range(30):
+        async with harness.session(f"chat-{ticks}") as session:
+            live = session.subscribe()
+            running = asyncio.create_task(PydanticShop().run(session, "refund:1"))
+            await next_gate(live)
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+            await session.interrupt()
+            with contextlib.suppress(hr.TurnInterruptedError):
+                assert await running is None  # It had paused already.

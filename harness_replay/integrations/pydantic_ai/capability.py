@@ -1,5 +1,6 @@
 """The hooks that tie a Pydantic AI run to a turn."""
 
+import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -107,6 +108,16 @@ class _Run(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
         try:
+            return await self._run_and_leave(handler)
+        except asyncio.CancelledError:
+            # An interrupt that lands after the run's last node does not reach `on_run_error`.
+            self._raise_if_stopped()
+            raise
+
+    async def _run_and_leave(
+        self, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
+    ) -> AgentRunResult[Any]:
+        try:
             result = await handler()
             if self._begun:
                 await self._end(result)
@@ -122,9 +133,12 @@ class _Run(AbstractCapability[Any]):
     async def on_run_error(
         self, ctx: RunContext[Any], *, error: BaseException
     ) -> AgentRunResult[Any]:
+        self._raise_if_stopped()
+        raise error
+
+    def _raise_if_stopped(self) -> None:
         if self._held is not None and self._held.stopped is not None:
             raise self._held.stopped from None
-        raise error
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, UserPromptNode):
