@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 
@@ -6,6 +7,9 @@ import harness_replay as hr
 from tests.support.events import EVENTS
 
 pytest_plugins = ["tests.support.postgres"]
+
+# A run that was started in the background ignores Ctrl-C, and so would the commands that it tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _target(request):

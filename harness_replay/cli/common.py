@@ -129,6 +129,9 @@ async def require_session(harness: Harness, session_id: str) -> None:
 @contextmanager
 def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal. Gives a function that advances it."""
+    if not sys.stderr.isatty():
+        yield lambda amount: None
+        return
     from rich.console import Console  # Imported late: most commands start without rich.
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -139,7 +142,6 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int]
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
-        disable=not sys.stderr.isatty(),
     )
     with bar:
         yield functools.partial(bar.advance, bar.add_task(inert(description), total=total))
