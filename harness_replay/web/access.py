@@ -34,6 +34,8 @@ class Access:
     ) -> None:
         if not callable(authorize):
             raise TypeError("authorize must be an async function of (request, session_id, action)")
+        if identify is not None and not callable(identify):
+            raise TypeError("identify must be an async function of one request")
         if isinstance(origins, str):
             raise TypeError(f"origins takes a collection, such as [{origins!r}]")
         self._authorize = authorize
@@ -52,15 +54,22 @@ class Access:
     async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
         """For a choice within a request. A refusal that `authorize` raises is a no."""
         try:
-            return bool(await self._authorize(request, session_id, action))
+            return await self._ask(request, session_id, action)
         except HTTPException as refusal:
             if refusal.status_code not in (401, 403, 404):
                 raise
             return False
 
     async def require(self, request: Request, session_id: str | None, action: Action) -> None:
-        if not await self._authorize(request, session_id, action):
+        if not await self._ask(request, session_id, action):
             raise Refusal(403, "Forbidden", f"the action {action!r} is not allowed here")
 
     async def who(self, request: Request) -> str | None:
         return None if self._identify is None else await self._identify(request)
+
+    async def _ask(self, request: Request, session_id: str | None, action: Action) -> bool:
+        verdict: object = await self._authorize(request, session_id, action)
+        # A check that was not awaited is truthy, and so is a response that refuses.
+        if verdict and verdict is not True:
+            raise TypeError(f"authorize must return True or False, not {type(verdict).__name__}")
+        return verdict is True

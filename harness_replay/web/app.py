@@ -1,6 +1,7 @@
 """The ASGI app: its routes, and its life."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Self
@@ -12,6 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from harness_replay import _tasks
+from harness_replay._ids import check_type
 from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
 from harness_replay.web import chat, routes, viewer
@@ -20,7 +22,7 @@ from harness_replay.web.limits import WebLimits
 from harness_replay.web.problems import Refusal, problem_of, shutting_down
 from harness_replay.web.runs import Agent, Resumes, Runs
 from harness_replay.web.service import Service
-from harness_replay.web.streams import Streams
+from harness_replay.web.streams import Streams, stream_refusal
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
@@ -114,7 +116,7 @@ class App:
         """
         if self._closing is None:
             self._closing = _tasks.start(self._close())
-        await _tasks.result_of(self._closing)
+        await _tasks.cleanup(self._closing)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -148,7 +150,8 @@ class App:
                 # Where the host never started the app, its first request does.
                 return await handler(self._service or self._start(self.harness), request)
             except Exception as error:
-                return problem_of(error).response()
+                problem = problem_of(error)
+                return stream_refusal(problem) if handler is routes.events else problem.response()
 
         return respond
 
@@ -182,5 +185,8 @@ def create_app(
         raise TypeError(f"pass a Harness or connect(...), not {type(harness).__name__}")
     if agent is not None and not callable(agent):
         raise TypeError("agent must be an async function of one turn")
+    if resumes is not None and (not callable(resumes) or inspect.iscoroutinefunction(resumes)):
+        raise TypeError("resumes must be a plain function of one ResumableTurn, not an async one")
+    check_type(limits, WebLimits, "limits")
     access = Access(authorize, identify, origins)
     return App(harness, access, agent, resumes, limits or WebLimits(), viewer)

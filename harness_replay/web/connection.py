@@ -50,7 +50,7 @@ class Connection:
     async def run(
         self, headers: Iterable[tuple[bytes, bytes]], produce: Produce, farewell: bytes
     ) -> None:
-        """Returns when its tasks have gone. `farewell` is the last frame after a `stop`."""
+        """Returns when its tasks have gone. `farewell` follows a `stop` or a cancellation."""
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
         producer = _tasks.start(produce(self._write))
         listener = _tasks.start(self._until_disconnect())
@@ -59,6 +59,13 @@ class Connection:
             between_frames = not self._writing
         except OSError:  # How some servers report a disconnect.
             return
+        except asyncio.CancelledError:
+            # How uvicorn ends a stream at shutdown, before the lifespan hears of it. A proxy may
+            # pass a dropped connection on as a clean end.
+            if producer.cancel() and not self._writing:
+                with contextlib.suppress(OSError):
+                    await self._send_within(_FAREWELL_SECONDS, _last(farewell))
+            raise
         finally:
             producer.cancel()
             listener.cancel()

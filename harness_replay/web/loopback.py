@@ -59,31 +59,35 @@ async def serve(
     origins += map(checked_origin, more_origins)
     host_names = {urlsplit(origin).hostname for origin in origins}
 
-    async def has_token(request: Request, session_id: str | None, action: Action) -> bool:
+    def check(request: Request) -> None:
+        # Another site can point its own name at 127.0.0.1. Its pages then send that name.
+        if _host_name(request.headers.get("host", "")) not in host_names:
+            message = (
+                "this server answers to 127.0.0.1 and localhost; for another name see --origin"
+            )
+            raise Refusal(403, "ForbiddenHost", message)
         # Never a cookie: a browser sends those to every port of a host.
         header = request.headers.get("authorization", "").removeprefix("Bearer ")
         given = (header, request.query_params.get("token", ""))
         if not any(hmac.compare_digest(text.encode(), token.encode()) for text in given):
             message = "the token is missing or wrong; open the link that the command printed"
             raise Refusal(403, "Forbidden", message)
-        return True
+
+    async def anything(request: Request, session_id: str | None, action: Action) -> bool:
+        return True  # `guarded` has seen the token, before any body was read.
 
     async def identify(request: Request) -> str:
         return "viewer"
 
-    app = create_app(harness, authorize=has_token, origins=origins, identify=identify, viewer=True)
+    app = create_app(harness, authorize=anything, origins=origins, identify=identify, viewer=True)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        # Another site can point its own name at 127.0.0.1. Its pages then send that name.
-        if _host_name(Request(scope).headers.get("host", "")) in host_names:
-            await app(scope, receive, send)
+        try:
+            check(Request(scope))
+        except Refusal as refusal:
+            await problem_of(refusal).response()(scope, receive, send)
         else:
-            message = (
-                "this server answers to 127.0.0.1 and localhost; for another name see --origin"
-            )
-            await problem_of(Refusal(403, "ForbiddenHost", message)).response()(
-                scope, receive, send
-            )
+            await app(scope, receive, send)
 
     config = uvicorn.Config(
         guarded,

@@ -61,28 +61,21 @@ class Problem(NamedTuple):
     @property
     def passing(self) -> bool:
         """The same request may well succeed later."""
-        return self.status == 503
+        return self.status in (429, 503)
 
     def fields(self) -> dict[str, object]:
         return {"error": self.error, "seq": self.seq, "message": self.message[:_MESSAGE_CHARS]}
 
     def response(self) -> Response:
         retry = {"retry-after": str(RETRY_SECONDS)} if self.passing else {}
-        return json_response(self.fields(), self.status, {**retry, **(self.headers or {})})
+        own = {name.lower(): value for name, value in (self.headers or {}).items()}
+        return json_response(self.fields(), self.status, retry | own)
 
 
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(value), status, {**_PRIVATE, **(headers or {})}, "application/json")
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether a failed read says nothing about the journal itself."""
-    return isinstance(error, errors.StoreError) or (
-        isinstance(error, errors.ReplayReadError)
-        and isinstance(error.__cause__, (errors.StoreError, OSError))
-    )
 
 
 def problem_of(error: Exception) -> Problem:
@@ -104,7 +97,7 @@ def problem_of(error: Exception) -> Problem:
         return Problem(403, name, "the store is open for reading only")
     if not isinstance(error, errors.StoreClosedError):
         log.warning("a request failed: %s", error)
-    if is_outage(error):
+    if errors._may_pass(error):
         return Problem(503, name, "the store is not available; try again", seq)
     if isinstance(error, errors.ReplayError):
         place = "" if seq is None else f" at seq {seq}"

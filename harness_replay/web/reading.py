@@ -2,10 +2,9 @@
 
 from collections.abc import AsyncGenerator
 
-from harness_replay.errors import ReplayError
+from harness_replay.errors import ReplayError, _may_pass
 from harness_replay.events.base import Delivery
 from harness_replay.harness import Harness
-from harness_replay.web.problems import is_outage
 
 # Small enough that a run of huge events is not all in memory at once.
 _EVENTS_PER_READ = 64
@@ -20,7 +19,7 @@ async def backwards(
         try:
             page = await harness.latest(session_id, size, before=before)
         except ReplayError as error:
-            if size == 1 or is_outage(error):
+            if size == 1 or _may_pass(error):
                 raise
             size //= 2
             continue

@@ -89,6 +89,7 @@ class Runs:
         self._limits = limits
         self._tasks: set[asyncio.Task[None]] = set()
         self._running: dict[asyncio.Task[Any] | None, Session] = {}
+        # Sessions whose lease a task is waiting for. It looks again once it has the lease.
         self._resuming: set[str] = set()
         self._closed = False
         self._sweeper = self._detached(self._sweep())
@@ -98,7 +99,7 @@ class Runs:
         if (known := await self._known(new)) is None:
             await self._make_room()
             begun: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-            begun.add_done_callback(lambda future: future.exception())  # The caller may have left.
+            begun.add_done_callback(_tasks.ignore_outcome)
             run = self._spawn(self._run_new(new, begun))
             run.add_done_callback(lambda _: _refuse_if_pending(begun))
             made = await _tasks.result_of(begun)
@@ -109,8 +110,7 @@ class Runs:
 
     def wake(self, session_id: str) -> None:
         """Resume the session's turn here, if one is ready."""
-        if not self._closed and session_id not in self._resuming:
-            self._resuming.add(session_id)
+        if not self._closed:
             self._spawn(self._run_ready(session_id))
 
     async def aclose(self) -> None:
@@ -214,9 +214,11 @@ class Runs:
 
     async def _run_ready(self, session_id: str) -> None:
         try:
+            # Each call looks for itself: an earlier look may have just missed the last answer.
+            if not await self._ready(session_id) or session_id in self._resuming:
+                return
+            self._resuming.add(session_id)
             try:
-                if not await self._ready(session_id):
-                    return
                 session = await self._harness.session(session_id, wait=10 * _LEASE_TRY_SECONDS)
             finally:
                 self._resuming.discard(session_id)

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from harness_replay._ids import Id, checked_seq, id_text
+from harness_replay._ids import Id, check_type, checked_seq, id_text
 from harness_replay.adapter.stream import EventStream
 from harness_replay.errors import StoreClosedError
 from harness_replay.events.types import TokenDelta
@@ -109,6 +109,12 @@ def _trouble_frames(problem: Problem) -> bytes:
     return retry_frame(RETRY_SECONDS) + named_frame(name, problem.fields())
 
 
+def stream_refusal(problem: Problem, headers: Mapping[str, str] = STREAM_HEADERS) -> Response:
+    if problem.passing:  # Any other status than 200 would stop an EventSource for good.
+        return Response(_trouble_frames(problem), headers=headers)
+    return problem.response()
+
+
 class EventStreamResponse(Response):
     """A session's public events as Server-Sent Events: history, the text so far, then live.
 
@@ -126,6 +132,9 @@ class EventStreamResponse(Response):
         headers: Mapping[str, str] | None = None,
         background: BackgroundTask | None = None,
     ) -> None:
+        if not isinstance(harness, Harness):
+            raise TypeError(f"pass an open Harness, not {type(harness).__name__}")
+        check_type(limits, WebLimits, "limits")
         self.status_code = 200
         self.background = background
         self.init_headers({**STREAM_HEADERS, **{k.lower(): v for k, v in (headers or {}).items()}})
@@ -153,10 +162,8 @@ class EventStreamResponse(Response):
                 lambda write: self._produce(request, after, write),
                 _trouble_frames(problem_of(shutting_down())),
             )
-        elif problem.passing:  # Any other status than 200 would stop an EventSource for good.
-            await Response(_trouble_frames(problem), headers=self.headers)(scope, receive, send)
         else:
-            await problem.response()(scope, receive, send)
+            await stream_refusal(problem, self.headers)(scope, receive, send)
         if self.background is not None:
             await self.background()
 

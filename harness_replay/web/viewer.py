@@ -10,7 +10,7 @@ from importlib.resources import files
 from starlette.requests import Request
 from starlette.responses import Response
 
-from harness_replay.errors import ReplayError
+from harness_replay.errors import ReplayError, _may_pass
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery
 from harness_replay.harness import Harness
@@ -18,7 +18,7 @@ from harness_replay.limits import MAX_SEQ
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
 from harness_replay.web.picture import Picture
-from harness_replay.web.problems import is_outage, json_response, problem_of
+from harness_replay.web.problems import json_response, problem_of
 from harness_replay.web.reading import backwards
 from harness_replay.web.service import Service
 
@@ -69,7 +69,7 @@ async def view(service: Service, request: Request) -> Response:
             window, earlier = await _window(harness, session_id, at, limit, limits.page_bytes)
             break
         except ReplayError as error:
-            if is_outage(error) or not error.seq or (at is not None and error.seq > at):
+            if _may_pass(error) or not error.seq or (at is not None and error.seq > at):
                 raise
             at, damage = error.seq - 1, problem_of(error).fields()
     can = {

@@ -5,11 +5,12 @@ import logging
 import pytest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.routing import Mount
 
 import harness_replay as hr
 from harness_replay.operations import delete_session
-from harness_replay.web import WebLimits, create_app
+from harness_replay.web import EventStreamResponse, WebLimits, create_app
 from harness_replay.web.app import _ROUTES, _VIEWER_ROUTES
 from tests.support.events import Note
 from tests.web.agents import SECRET
@@ -109,6 +110,23 @@ async def test_authorize_may_raise_its_own_status_and_a_bug_in_it_shows_nothing(
     assert SECRET not in broken.text and "Traceback" not in broken.text
 
 
+async def test_only_true_allows(serve, memory, caplog):
+    forgotten = anyone(None, None, None)
+    await publish_notes(memory, 1)
+
+    async def careless(request, session_id, action):
+        return action == "list" or verdict
+
+    client = await serve(memory, authorize=careless)
+    for verdict in (forgotten, Response(status_code=403), "no"):
+        for url in (path("chat", "history"), "/sessions"):
+            assert problem(await client.get(url)) == (500, "InternalError")
+        assert f"not {type(verdict).__name__}" in caplog.text
+    forgotten.close()
+    verdict = None
+    assert problem(await client.get(path("chat", "history"))) == (403, "Forbidden")
+
+
 async def test_nothing_private_leaves_by_any_route_or_the_log(serve, harness, caplog):
     caplog.set_level(logging.DEBUG, "harness_replay")
     client = await serve(harness, viewer=True)
@@ -148,6 +166,14 @@ async def test_wrong_arguments_are_named(memory):
         create_app(memory, authorize=anyone, origins=["*"])
     with pytest.raises(ValueError, match="open_streams"):
         WebLimits(open_streams=0)
+    wrong = [("limits", hr.Limits()), ("identify", "ops"), ("resumes", True), ("resumes", anyone)]
+    for name, value in wrong:
+        with pytest.raises(TypeError, match=name):
+            create_app(memory, authorize=anyone, **{name: value})
+    with pytest.raises(TypeError, match="limits"):
+        EventStreamResponse(memory, "chat", limits=hr.Limits())
+    with pytest.raises(TypeError, match="open Harness"):
+        EventStreamResponse(hr.connect("memory:"), "chat")
 
 
 async def test_history_pages_both_ways_without_a_gap(serve, harness):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from datetime import timedelta
 
+import anyio
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -45,6 +46,28 @@ async def test_an_answer_resumes_a_paused_turn_on_the_worker_that_took_it(worker
     await answer(two.client, await open_gate(two.client))
     await until_type(two.client, "TurnDone")
     assert (agent.noted("run"), agent.noted("refund")) == ([one.pid, two.pid], [two.pid])
+
+
+async def test_an_answer_counts_while_the_one_before_it_is_looked_into(serve, memory, monkeypatch):
+    async with memory.session("chat") as session, session.turn("echo") as turn:
+        gates = [await turn.open_gate(key, "Go?") for key in "ab"]
+    looked, go_on, resumable_turns = asyncio.Event(), asyncio.Event(), memory.resumable_turns
+
+    async def slowly(session_id):
+        ready = await resumable_turns(session_id)
+        if session_id is not None:
+            looked.set()
+            await go_on.wait()
+        return ready
+
+    monkeypatch.setattr(memory, "resumable_turns", slowly)
+    client = await serve(memory, resume_seconds=NEVER)
+    await answer(client, gates[0].id)
+    await looked.wait()
+    await answer(client, gates[1].id)
+    go_on.set()
+    async with asyncio.timeout(10):
+        await until_type(client, "TurnDone")
 
 
 @pytest.mark.parametrize("ending", ["kill", "terminate"])
@@ -122,6 +145,14 @@ async def test_closing_pauses_a_waiting_turn_and_ends_the_others(host, memory, a
         ["interrupted"],
     )
     assert problem(await start(client, "echo", "late")) == (503, "ShuttingDown")
+
+
+async def test_a_cancelled_scope_waits_for_the_app_to_close():
+    app = create_app(hr.connect("memory:"), authorize=anyone)
+    with anyio.CancelScope() as scope:
+        async with app:
+            scope.cancel()
+    assert app.harness._journals.closed
 
 
 async def test_a_mounted_app_starts_by_itself_only_with_an_open_harness(

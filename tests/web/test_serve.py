@@ -46,6 +46,8 @@ async def test_it_wants_its_token_its_host_and_its_origin(viewer, connect, tmp_p
     assert {found.laddr.ip for found in sockets} == {"127.0.0.1"}
     for url in ("/", "/?token=é", f"/sessions?token={server.token[:-1]}", path("chat", "events")):
         assert problem(await client.get(url)) == (403, "Forbidden")
+    for method, url in (("GET", "/nowhere"), ("GET", path("\0", "info")), ("POST", "/chat")):
+        assert problem(await client.request(method, url)) == (403, "Forbidden")
     page = await client.get(server.link)
     assert "default-src 'none'" in page.headers["content-security-policy"]
     assert "set-cookie" not in page.headers

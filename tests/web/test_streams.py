@@ -1,12 +1,14 @@
 """Server-Sent Events."""
 
 import asyncio
+import errno
 import socket
 
 import msgspec
 import psutil
 import pytest
 from fastapi import FastAPI
+from starlette.exceptions import HTTPException
 from starlette.middleware.gzip import GZipMiddleware
 
 import harness_replay as hr
@@ -144,6 +146,53 @@ async def test_a_database_that_is_down_is_passing_trouble(serve, connect, postgr
                 (frame,) = await collect(stream)
             assert frame.name == "unavailable" and str(server.port) not in frame.data["message"]
         assert (await client.get(path("chat", "history"))).status_code == 503
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "name", "status"),
+    [
+        (hr.BlobUnavailableError, errno.EMFILE, "unavailable", 503),
+        (hr.ReplayReadError, errno.EMFILE, "unavailable", 503),
+        (hr.BlobUnavailableError, errno.ENOENT, "failure", 500),
+        (hr.ReplayReadError, errno.EIO, "failure", 500),
+    ],
+)
+async def test_the_cause_of_a_failed_read_says_whether_to_come_back(
+    serve, memory, monkeypatch, kind, code, name, status
+):
+    async def failing(*arguments, **options):
+        raise kind("cannot read", seq=1) from OSError(code, "no")
+
+    client = await serve(memory, agent=None)
+    monkeypatch.setattr(type(memory._journals.reader), "snapshot", failing)
+    async with listening(client) as stream:
+        (frame,) = await collect(stream)
+    assert (frame.name, frame.data["error"]) == (name, kind.__name__)
+    assert problem(await client.get(path("chat", "history"))) == (status, kind.__name__)
+
+
+@pytest.mark.parametrize("trouble", [hr.StoreError("down"), HTTPException(503), HTTPException(429)])
+async def test_passing_trouble_in_authorize_does_not_stop_an_event_source(serve, memory, trouble):
+    async def troubled(request, session_id, action):
+        raise trouble
+
+    async with memory.session("chat") as session:
+        await session.publish(Note())
+    async with listening(await serve(memory, authorize=troubled)) as stream:
+        assert [frame.name for frame in await collect(stream)] == ["unavailable"]
+
+
+async def test_a_stream_that_the_server_cancels_at_shutdown_says_so(worker):
+    server = await worker()
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "slow"}]}
+    post = server.client.stream("POST", "/chat", json={"id": "chat", "message": message})
+    async with post as reply, listening(server.client) as stream:
+        await through(stream, "TokenDelta")
+        await server.terminate()
+        last = (await collect(stream))[-1]
+        *_, error, done = (await reply.aread()).decode().strip().split("\n\n")
+    assert (last.name, last.data["error"]) == ("unavailable", "ShuttingDown")
+    assert '"type":"error"' in error and "ShuttingDown" in error and done == "data: [DONE]"
 
 
 async def test_too_many_streams_and_a_shutdown_ask_the_client_to_come_back(host, memory):
