@@ -13,9 +13,9 @@ from harness_replay.errors import (
     HarnessError,
     LeaseHeldError,
     LeaseLostError,
-    ReplayReadError,
     SessionClosedError,
     StoreClosedError,
+    _passing,
 )
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder
@@ -109,11 +109,8 @@ class Leases:
             try:
                 state = await load_state(journals, session_id)
                 if state.seq != lease.tip:
-                    raise ReplayReadError(
-                        f"session {session_id!r} changed while it was being opened; try again",
-                        session_id=session_id,
-                        seq=min(state.seq, lease.tip) + 1,
-                    )
+                    problem = f"session {session_id!r} changed while it was being opened"
+                    raise _passing(problem, session_id, min(state.seq, lease.tip) + 1)
             except BaseException:
                 await lease.release(None)
                 raise

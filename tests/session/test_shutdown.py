@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 import harness_replay as hr
+from harness_replay.errors import _may_pass
 from tests.support.events import EVENTS, Note, collect, history, read_to_error
 
 
@@ -70,6 +71,7 @@ def test_a_publish_after_the_sweep_gets_its_true_seq_or_an_error(tmp_path, turns
     asyncio.run(main())
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # Cancelled before it began.
 @pytest.mark.parametrize("turns", range(8))
 def test_a_cancelled_repair_is_no_clean_end(turns):
     async def main():
@@ -87,6 +89,6 @@ def test_a_cancelled_repair_is_no_clean_end(turns):
             await asyncio.wait([reading])
             rest, error = await read_to_error(stream)
             seen += ([] if reading.cancelled() else [reading.result()]) + rest
-            assert error is not None or seen == await collect(harness.history("chat"))
+            assert _may_pass(error) or seen == await collect(harness.history("chat"))
 
     asyncio.run(main())
