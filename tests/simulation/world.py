@@ -235,6 +235,8 @@ class World:
 
     async def _settle(self):
         """Watchers alone must bring every turn to a pause or an end, and then see all of it."""
+        async with self._connect():
+            pass  # A store that never held a session may have gone with the power.
         async with self._connect(read_only=True) as harness:
             deadline = self.loop.time() + SETTLING_SECONDS
             while problem := await self._unsettled(harness):
