@@ -57,11 +57,13 @@ class Repair:
         self._read = seq
         return True
 
-    def forward(self, delivery: Delivery) -> None:
-        """An event other than a token goes to the reader."""
-        self.position = delivery.seq or self.position
+    def forward(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Events other than tokens are on their way to the reader."""
+        self.position = deliveries[-1].seq or self.position
         if self._seen_chars:
-            self._end_drafts(delivery.event)
+            for event, _ in deliveries:
+                self._end_drafts(event)
+        return deliveries
 
     def live(self, item: Item) -> list[Delivery] | None:
         """What of an item to forward. None means: subscribe again."""
@@ -70,7 +72,7 @@ class Repair:
             return None if item.after > self.position else []
         key = item.draft
         if key is None:
-            return item.deliveries
+            return self.forward(item.deliveries)
         seen = self._seen_chars.get(key, 0)
         if not item.start <= seen < item.end:
             return []

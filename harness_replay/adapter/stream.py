@@ -166,9 +166,12 @@ class EventStream:
             batch = [await self.__anext__()]
         except StopAsyncIteration:
             return []
-        while (delivery := self._take()) is not None:
+        while True:
+            batch += self._ready
+            self._ready.clear()
+            if (delivery := self._take()) is None:
+                return batch
             batch.append(delivery)
-        return batch
 
     async def __aenter__(self) -> Self:
         """Subscribe. Errors come from iterating. If cancelled, the stream is closed."""
@@ -213,15 +216,9 @@ class EventStream:
         if self._ready:
             return self._ready.popleft()
         while self._until_checkpoint > 0:
-            fold, event_filter = self._fold, self._filter
             if self._due:
-                self._until_checkpoint -= 1
-                self._repair.forward(delivery := self._due.popleft())
-                if self._child is not None and not self._due:
-                    self._changed.ring()
-                if fold is not None:
-                    fold.add(delivery, self._repair.position)
-                if event_filter is None or event_filter._passes(delivery):
+                delivery = self._take_due()
+                if self._filter is None or self._filter._passes(delivery):
                     return delivery
                 continue
             if self._subscription is None or self._child is not None:
@@ -230,16 +227,26 @@ class EventStream:
                 return None
             if (unseen := self._repair.live(item)) is None:
                 self._start_repair()
-            elif not (unseen and item.draft) or (
-                fold is not None and fold.latest is not unseen[-1]
+            elif (
+                self._filter is None
+                and unseen
+                and (self._fold is None or self._fold.latest is unseen[-1])
             ):
-                self._due.extend(unseen)
-            else:  # Tokens that there is no need to fold.
                 self._until_checkpoint -= len(unseen)
-                if event_filter is None or event_filter._passes(unseen[0]):
-                    self._ready.extend(unseen)
-                    return self._ready.popleft()
+                self._ready.extend(unseen)
+                return self._ready.popleft()
+            else:
+                self._due.extend(unseen)
         return None
+
+    def _take_due(self) -> Delivery:
+        self._until_checkpoint -= 1
+        delivery = self._due.popleft()
+        if self._child is not None and not self._due:
+            self._changed.ring()
+        if self._fold is not None:
+            self._fold.add(delivery, self._repair.position)
+        return delivery
 
     def _next_bell(self) -> _tasks.Doorbell | None:
         """Nothing is ready: raise what comes next, or say what to wait for. None is a yield."""
@@ -317,7 +324,7 @@ class EventStream:
     async def _hand_over(self, part: list[Delivery]) -> None:
         if self._ended:
             return
-        self._due.extend(part)
+        self._due.extend(self._repair.forward(part))
         self._changed.ring()
         while self._due and self._repair.replaying:
             await self._changed.wait()

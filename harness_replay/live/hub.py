@@ -39,6 +39,10 @@ class EventFilter:
         loops = self.ephemeral_loops if delivery.seq is None else self.loops
         return loops is None or delivery.event.loop_id is None or delivery.event.loop_id in loops
 
+    def _narrow(self, item: "Item") -> "Item":
+        passing = list(filter(self._passes, item.deliveries))
+        return Item(passing, item.after, item.size * len(passing) // len(item.deliveries))
+
 
 def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
     if isinstance(loops, str):
@@ -47,9 +51,9 @@ def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
 
 
 class Item(msgspec.Struct):
-    """What the hub queues: one durable event, or a run of like ephemeral ones.
+    """What the hub queues: a run of durable events, or of like ephemeral ones.
 
-    All subscribers share the one object, so a burst of tokens costs each of them one step.
+    All subscribers share the one object, so a burst costs each of them one step.
     """
 
     deliveries: list[Delivery]
@@ -64,6 +68,14 @@ class Item(msgspec.Struct):
     @property
     def is_durable(self) -> bool:
         return self.deliveries[0].seq is not None
+
+
+def _weigh(items: Iterable[Item]) -> tuple[int, int]:
+    """Their number of events, and of bytes."""
+    events = size = 0
+    for item in items:
+        events, size = events + len(item.deliveries), size + item.size
+    return events, size
 
 
 class Hub:
@@ -93,19 +105,24 @@ class Hub:
     def publish(self, records: Sequence[Committed]) -> None:
         """Hand on records that are durable already."""
         self._end_run()
-        items = []
+        items: list[Item] = []
         for committed in records:
             record, seq = committed.record, committed.seq
             if isinstance(record, EventRecord) and record.event.visibility == "public":
                 if self._subscriptions:
-                    items.append(Item([Delivery(record.event, seq)], self.head, committed.size))
+                    if not (items and self._has_room(items[-1], committed.size)):
+                        items.append(Item([], self.head, 0))
+                    items[-1].deliveries.append(Delivery(record.event, seq))
+                    items[-1].size += committed.size
                 self.head = seq
                 if self._drafts:
                     self._end_drafts(record.event)
         self.tip = records[-1].seq
         if items:
-            size = sum([item.size for item in items])
-            for lost in [s for s in self._subscriptions if not s._offer_durable(items, size)]:
+            events, size = _weigh(items)
+            for lost in [
+                s for s in self._subscriptions if not s._offer_durable(items, events, size)
+            ]:
                 del self._subscriptions[lost]
             self.bell.ring()
 
@@ -150,11 +167,11 @@ class Hub:
 
     def _continues(self, run: Item, event: Event, key: DraftKey | None, size: int) -> bool:
         first = run.deliveries[0].event
-        return (
-            (run.draft, type(first), first.loop_id) == (key, type(event), event.loop_id)
-            and len(run.deliveries) < self._run_events
-            and run.size + size <= self._run_bytes
-        )
+        alike = (run.draft, type(first), first.loop_id) == (key, type(event), event.loop_id)
+        return alike and self._has_room(run, size)
+
+    def _has_room(self, run: Item, size: int) -> bool:
+        return len(run.deliveries) < self._run_events and run.size + size <= self._run_bytes
 
     def _end_run(self) -> None:
         run, self._run = self._run, None
@@ -271,20 +288,20 @@ class Subscription:
             self._queue.append(item)
             self._events, self._bytes, self._holds_ephemeral = events, size, True
 
-    def _offer_durable(self, items: list[Item], size: int) -> bool:
+    def _offer_durable(self, items: list[Item], events: int, size: int) -> bool:
         """False if this subscriber is lost."""
         if self._filter is not None:
-            items = [item for item in items if self._filter._passes(item.deliveries[0])]
-            size = sum(item.size for item in items)
-        if self._holds_ephemeral and not self._has_room(len(items), size):
+            items = [item for item in map(self._filter._narrow, items) if item.deliveries]
+            events, size = _weigh(items)
+        if self._holds_ephemeral and not self._has_room(events, size):
             self._queue = deque(item for item in self._queue if item.is_durable)
-            self._events, self._bytes = len(self._queue), sum(item.size for item in self._queue)
+            self._events, self._bytes = _weigh(self._queue)
             self._holds_ephemeral, self._missed_tokens = False, True
-        if not self._has_room(len(items), size):
+        if self._queue and not self._has_room(events, size):
             self._lost = True
             return False
         self._queue.extend(items)
-        self._events += len(items)
+        self._events += events
         self._bytes += size
         return True
 

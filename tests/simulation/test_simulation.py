@@ -71,11 +71,12 @@ def replay_before_subscribing(patch):
         )
         missed = [delivery async for delivery in await opener.open()]
         self._subscription = await self._source.subscribe(self)
-        self._due.extend(missed)
+        self._due.extend(missed and self._repair.forward(missed))
 
     def live(self, item):
         """The hub's chain of seqs is a second defence, which would show the gap."""
-        return [delivery for delivery in item.deliveries if (delivery.seq or 0) > self.position]
+        unseen = [delivery for delivery in item.deliveries if (delivery.seq or 0) > self.position]
+        return unseen and self.forward(unseen)
 
     patch.setattr(stream.EventStream, "_subscribe_then_replay", repair)
     patch.setattr(Repair, "live", live)
