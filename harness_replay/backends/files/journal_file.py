@@ -121,6 +121,10 @@ class JournalFile:
 
     def intact_lines(self, offset: int, about_bytes: int) -> bytes:
         """Whole lines that pass their checksum. Empty if the first does not."""
+        if about_bytes > SCAN_BYTES:
+            # End the read on a line's end. Trimming it afterwards would copy it, holding the GIL.
+            last_block = self.read(offset + about_bytes - BLOCK_BYTES, BLOCK_BYTES)
+            about_bytes += last_block.rfind(b"\n") + 1 - BLOCK_BYTES if last_block else 0
         data = self.read(offset, about_bytes)
         if b"\n" not in data:
             data = self.line(offset)
