@@ -18,9 +18,10 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import click
 
@@ -32,6 +33,7 @@ from harness_replay.journal.encoding import to_json
 from harness_replay.limits import MAX_SEQ
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 # Controls, line separators, characters that reorder text, and what UTF-8 cannot hold.
 _ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -85,12 +87,17 @@ loop_option = click.option(
 SEQ = click.IntRange(0, MAX_SEQ)
 
 
-def run_async(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P, None]:
-    """Make a coroutine function the callback of a click command."""
+def run_async(command: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """Make a coroutine function a plain one that Ctrl-C cancels, as a click command needs."""
 
     @functools.wraps(command)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        asyncio.run(command(*args, **kwargs))
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with asyncio.Runner() as runner:
+            if threading.current_thread() is threading.main_thread():
+                # A loop with no signal handler sleeps through a Ctrl-C that lands on another
+                # thread, or just before it waits. With any handler, every signal wakes it.
+                runner.get_loop().add_signal_handler(signal.SIGCONT, lambda: None)
+            return runner.run(command(*args, **kwargs))
 
     return run
 

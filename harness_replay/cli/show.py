@@ -1,6 +1,5 @@
 """`show`: a session's transcript."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,6 +10,7 @@ from harness_replay.cli.common import (
     loop_option,
     open_store,
     print_json,
+    run_async,
 )
 from harness_replay.cli.lines import Line, Wording, gate_lines, loop_name, moment
 from harness_replay.cli.screen import Screen
@@ -32,7 +32,7 @@ def show(store: str, session: str, loop: str | None, full: bool, as_json: bool) 
     """Print a session's conversation, ending at its open gates."""
     outline = Outline()
     # Printed outside the event loop, where Ctrl-C takes effect at once.
-    fault = asyncio.run(_read(store, session, loop, outline))
+    fault = _read(store, session, loop, outline)
     if as_json:
         print_json(_as_json(session, outline.transcript))
     else:
@@ -45,6 +45,7 @@ def show(store: str, session: str, loop: str | None, full: bool, as_json: bool) 
         raise fault
 
 
+@run_async
 async def _read(store: str, session: str, loop: str | None, outline: Outline) -> ReplayError | None:
     async with open_store(store, session) as harness:
         try:

@@ -14,6 +14,7 @@ from harness_replay.cli import main
 from harness_replay.cli.common import inert, json_line, without_passwords
 from tests.cli.conftest import Note, cli, objects
 from tests.looprig.stores import FENCE, GoStore
+from tests.postgres.helpers import PATIENCE_SECONDS
 
 ON_A_SESSION = [
     ["replay", "chat"],
@@ -127,3 +128,30 @@ def test_starting_loads_no_heavy_library():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not {"rich", "asyncpg", "starlette", "uvicorn"} & set(loaded.stdout.split())
+
+
+INTERRUPTED_ASLEEP = """
+import asyncio, signal, sys, threading
+from harness_replay.cli.common import run_async
+
+def interrupt():
+    while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "select":
+        pass
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+@run_async
+async def command():
+    threading.Thread(target=interrupt).start()
+    await asyncio.Event().wait()
+
+try:
+    command()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_wakes_a_command_though_it_interrupts_no_call_of_the_main_thread():
+    words = [sys.executable, "-c", INTERRUPTED_ASLEEP]
+    run = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert (run.stdout, run.stderr) == ("interrupted\n", "")
