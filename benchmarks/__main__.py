@@ -11,7 +11,7 @@ from benchmarks import report
 from benchmarks.groups import TITLES, run_group
 from benchmarks.measure import ROOT, Bench, IncompleteError, in_process
 
-DEFAULT_ROUNDS = 5
+DEFAULT_ROUNDS = 11
 
 
 def parse_arguments() -> argparse.Namespace:
