@@ -229,14 +229,14 @@ class ToolFailedError(HarnessError):
     """The stored outcome of a tool is an exception."""
 
 
-def _passing(problem: str, session_id: str, seq: int | None = None) -> ReplayReadError:
+def transient_error(problem: str, session_id: str, seq: int | None = None) -> ReplayReadError:
     """A read that failed through no fault of the journal."""
     error = ReplayReadError(f"{problem}; try again", session_id=session_id, seq=seq)
     error.__cause__ = StoreError(problem)
     return error
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether a failed read says nothing about the journal itself.
 
     An outage, too many open files or a lack of permission must never be reported as damage.

@@ -70,7 +70,7 @@ class Harness:
         self._journals = journals
         self.store = Store(journals)
         self._leases = Leases(journals)
-        self._watches = Watches(self._leases.board, self.store)
+        self._watches = Watches(self._leases.router, self.store)
         self._closing: asyncio.Task[None] | None = None
 
     def session(self, session_id: Id, *, wait: float = 5.0) -> Opening[Session]:

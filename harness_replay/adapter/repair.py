@@ -24,7 +24,7 @@ from harness_replay.errors import ReplayGapError
 from harness_replay.events.base import Delivery, Event
 from harness_replay.events.drafts import ENDS_DRAFTS, DraftKey, ends_draft, unseen_part
 from harness_replay.events.types import TokenDelta
-from harness_replay.live.hub import Item
+from harness_replay.live.hub import Queued
 
 
 class Repair:
@@ -65,7 +65,7 @@ class Repair:
                 self._end_drafts(event)
         return deliveries
 
-    def live(self, item: Item) -> list[Delivery] | None:
+    def live(self, item: Queued) -> list[Delivery] | None:
         """What of an item to forward. None means: subscribe again."""
         if item.after != self.position:
             # The hub's chain has no holes, so an earlier `after` means an earlier event.

@@ -15,7 +15,7 @@ from harness_replay import _tasks
 from harness_replay._ids import check_type
 from harness_replay._tasks import log
 from harness_replay.adapter.repair import Repair
-from harness_replay.errors import HarnessError, ReplayReadError, _passing
+from harness_replay.errors import HarnessError, ReplayReadError, transient_error
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
 from harness_replay.journal.cursor import EventCursor
@@ -293,7 +293,7 @@ class EventStream:
     def _repair_ended(self) -> None:
         if not self._repaired and self._error is None:
             problem = f"the replay of session {self._session_id!r} was cancelled"
-            self._fail(_passing(problem, self._session_id))
+            self._fail(transient_error(problem, self._session_id))
         self._child = None
         self._changed.ring()
 

@@ -5,14 +5,14 @@ from harness_replay.adapter.stream import EventStream, ReplayOpener
 from harness_replay.errors import HarnessError
 from harness_replay.live.feed import Feed
 from harness_replay.live.hub import EventFilter, Subscription
-from harness_replay.live.switchboard import Switchboard
+from harness_replay.live.router import Router
 
 
 class Watches:
     """A stream joins its session's feed when it first subscribes: an unused one costs nothing."""
 
-    def __init__(self, board: Switchboard, opener: ReplayOpener) -> None:
-        self._board = board
+    def __init__(self, router: Router, opener: ReplayOpener) -> None:
+        self._router = router
         self._opener = opener
         self._host = _tasks.Host()
         self._feeds: dict[EventStream, Feed] = {}
@@ -27,19 +27,19 @@ class Watches:
         if self._refusal is not None:
             raise self._refusal
         if stream not in self._feeds:
-            self._feeds[stream] = self._board.join_feed(stream._session_id)
+            self._feeds[stream] = self._router.join_feed(stream._session_id)
         feed = self._feeds[stream]
         await feed.wait_until_loaded()
         # The reader may have its position from another process, which saw further than we have.
         if stream._repair.position > feed.hub.tip:
-            await self._board.finish_write(stream._session_id)
+            await self._router.finish_write(stream._session_id)
         if stream._from_tip or stream._repair.position > feed.hub.tip:
             await feed.refresh()
         return feed.hub.subscribe()
 
     def release(self, stream: EventStream) -> None:
         if feed := self._feeds.pop(stream, None):
-            self._board.leave_feed(stream._session_id, feed)
+            self._router.leave_feed(stream._session_id, feed)
 
     async def aclose(self, error: HarnessError) -> None:
         """Readers get what is queued for them and then the error, never a clean end."""
@@ -47,5 +47,5 @@ class Watches:
         for stream in list(self._feeds):
             if stream._child is not None:
                 stream._end(error)
-        await self._board.aclose(error)
+        await self._router.aclose(error)
         await self._host.join()

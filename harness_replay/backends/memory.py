@@ -17,9 +17,9 @@ from harness_replay.journal.backend import (
     BlobPointer,
     Checkpoint,
     Entry,
-    Head,
     KnownIdsError,
     NoRelay,
+    SessionStat,
     whole_line,
 )
 from harness_replay.journal.dialect import NATIVE
@@ -140,11 +140,15 @@ class MemoryBackend:
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
-    ) -> dict[str, Head]:
-        heads = {name: Head(0, None, False, True) for name in session_ids if name in self._deleted}
+    ) -> dict[str, SessionStat]:
+        heads = {
+            name: SessionStat(0, None, False, True) for name in session_ids if name in self._deleted
+        }
         for name in session_ids:
             if j := self._journals.get(name):
-                heads[name] = Head(j.size_bytes, j.tip, j.held, False, j.checkpoint, j.current)
+                heads[name] = SessionStat(
+                    j.size_bytes, j.tip, j.held, False, j.checkpoint, j.current
+                )
         return heads
 
     async def acquire(self, session_id: str) -> _Journal | None:

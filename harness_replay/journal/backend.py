@@ -61,7 +61,7 @@ class Checkpoint(NamedTuple):
     idle: bool
 
 
-class Head(NamedTuple):
+class SessionStat(NamedTuple):
     """What can be said of an existing or deleted session without reading its records."""
 
     size_bytes: int
@@ -212,7 +212,7 @@ class Reader(Protocol):
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
-    ) -> dict[str, Head]:
+    ) -> dict[str, SessionStat]:
         """Unknown sessions are left out."""
 
     async def aclose(self) -> None: ...
@@ -249,7 +249,7 @@ class Backend(Reader, Protocol):
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         """Free a session's records, blobs and caches, and retire its id for good.
 
-        False if there is no such session or, given `if_version`, its `Head.version` is another.
+        False if there is no such session or, given `if_version`, its `SessionStat.version` is another.
         Raises LeaseHeldError.
         """
 

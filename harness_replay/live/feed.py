@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from harness_replay import _tasks
-from harness_replay.errors import HarnessError, _passing
+from harness_replay.errors import HarnessError, transient_error
 from harness_replay.events.base import Event
 from harness_replay.events.drafts import unseen_part
 from harness_replay.events.types import TokenDelta
@@ -129,7 +129,7 @@ class Feed:
             self.hub.close(error)
         finally:
             problem = f"following session {self._session_id!r} stopped"
-            self.hub.close(_passing(problem, self._session_id))
+            self.hub.close(transient_error(problem, self._session_id))
             self._progress.ring()
 
     async def _load(self) -> None:

@@ -39,9 +39,9 @@ class EventFilter:
         loops = self.ephemeral_loops if delivery.seq is None else self.loops
         return loops is None or delivery.event.loop_id is None or delivery.event.loop_id in loops
 
-    def _narrow(self, item: "Item") -> "Item":
+    def _narrow(self, item: "Queued") -> "Queued":
         passing = list(filter(self._passes, item.deliveries))
-        return Item(passing, item.after, item.size * len(passing) // len(item.deliveries))
+        return Queued(passing, item.after, item.size * len(passing) // len(item.deliveries))
 
 
 def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
@@ -50,7 +50,7 @@ def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
     return None if loops is None else frozenset(map(id_text, loops))
 
 
-class Item(msgspec.Struct):
+class Queued(msgspec.Struct):
     """What the hub queues: a run of durable events, or of like ephemeral ones.
 
     All subscribers share the one object, so a burst costs each of them one step.
@@ -70,7 +70,7 @@ class Item(msgspec.Struct):
         return self.deliveries[0].seq is not None
 
 
-def _weigh(items: Iterable[Item]) -> tuple[int, int]:
+def _weigh(items: Iterable[Queued]) -> tuple[int, int]:
     """Their number of events, and of bytes."""
     events = size = 0
     for item in items:
@@ -91,7 +91,7 @@ class Hub:
         self._subscriptions: dict[Subscription, None] = {}
         self._drafts: dict[DraftKey, tuple[TokenDelta, Draft]] = {}
         # Ephemeral events that are not queued yet. They are, as soon as anyone could tell.
-        self._run: Item | None = None
+        self._run: Queued | None = None
         self._run_events = min(limits.subscriber_events // 4, ITEMS_PER_CHECKPOINT)
         self._run_bytes = limits.subscriber_bytes // 16
 
@@ -105,13 +105,13 @@ class Hub:
     def publish(self, records: Sequence[Committed]) -> None:
         """Hand on records that are durable already."""
         self._end_run()
-        items: list[Item] = []
+        items: list[Queued] = []
         for committed in records:
             record, seq = committed.record, committed.seq
             if isinstance(record, EventRecord) and record.event.visibility == "public":
                 if self._subscriptions:
                     if not (items and self._has_room(items[-1], committed.size)):
-                        items.append(Item([], self.head, 0))
+                        items.append(Queued([], self.head, 0))
                     items[-1].deliveries.append(Delivery(record.event, seq))
                     items[-1].size += committed.size
                 self.head = seq
@@ -144,7 +144,7 @@ class Hub:
             run.size, run.end = run.size + size, end
         else:
             self._end_run()
-            self._run = Item([Delivery(event, None)], self.head, size, key, start, end)
+            self._run = Queued([Delivery(event, None)], self.head, size, key, start, end)
         self.bell.ring()
 
     def draft_chars(self, delta: TokenDelta) -> int:
@@ -165,12 +165,12 @@ class Hub:
             self._drafts.clear()
             self.bell.ring()
 
-    def _continues(self, run: Item, event: Event, key: DraftKey | None, size: int) -> bool:
+    def _continues(self, run: Queued, event: Event, key: DraftKey | None, size: int) -> bool:
         first = run.deliveries[0].event
         alike = (run.draft, type(first), first.loop_id) == (key, type(event), event.loop_id)
         return alike and self._has_room(run, size)
 
-    def _has_room(self, run: Item, size: int) -> bool:
+    def _has_room(self, run: Queued, size: int) -> bool:
         return len(run.deliveries) < self._run_events and run.size + size <= self._run_bytes
 
     def _end_run(self) -> None:
@@ -199,7 +199,7 @@ class Subscription:
         self._max_bytes = hub.limits.subscriber_bytes
         self._head = hub.head
         self._tip = hub.tip
-        self._queue: deque[Item] = deque()
+        self._queue: deque[Queued] = deque()
         self._events = self._bytes = 0
         self._ready: deque[Delivery] = deque()
         self._holds_ephemeral = False
@@ -252,7 +252,7 @@ class Subscription:
         self._ready.clear()
         self._hub._subscriptions.pop(self, None)
 
-    def _take(self) -> Item | None:
+    def _take(self) -> Queued | None:
         queue = self._queue
         if not queue:
             if self._hub._run is not None:
@@ -272,13 +272,13 @@ class Subscription:
             delivery, chars = Delivery(draft, None), len(draft.text)
             if self._filter is None or self._filter._passes(delivery):
                 self._queue.append(
-                    Item([delivery], self._hub.head, chars, draft_key(draft), 0, chars)
+                    Queued([delivery], self._hub.head, chars, draft_key(draft), 0, chars)
                 )
                 self._events += 1
                 self._bytes += chars
                 self._holds_ephemeral = True
 
-    def _offer_ephemeral(self, item: Item) -> None:
+    def _offer_ephemeral(self, item: Queued) -> None:
         if self._filter is not None and not self._filter._passes(item.deliveries[0]):
             return
         events, size = self._events + len(item.deliveries), self._bytes + item.size
@@ -288,7 +288,7 @@ class Subscription:
             self._queue.append(item)
             self._events, self._bytes, self._holds_ephemeral = events, size, True
 
-    def _offer_durable(self, items: list[Item], events: int, size: int) -> bool:
+    def _offer_durable(self, items: list[Queued], events: int, size: int) -> bool:
         """False if this subscriber is lost."""
         if self._filter is not None:
             items = [item for item in map(self._filter._narrow, items) if item.deliveries]

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from harness_replay.journal.backend import Head, Reader
+from harness_replay.journal.backend import Reader, SessionStat
 
 # A directory is listed whole for each page of ids, so those are large.
 IDS_PER_PAGE = 10_000
@@ -22,7 +22,7 @@ def session_pages(reader: Reader) -> AsyncIterator[list[str]]:
     return pages_of(partial(reader.session_ids, recent=False))
 
 
-async def head_pages(reader: Reader) -> AsyncIterator[dict[str, Head]]:
+async def head_pages(reader: Reader) -> AsyncIterator[dict[str, SessionStat]]:
     async for ids in session_pages(reader):
         heads = await reader.heads(ids)
         yield {session_id: heads[session_id] for session_id in ids if session_id in heads}

@@ -16,7 +16,7 @@ from harness_replay.errors import (
     SessionExistsError,
     SessionNotFoundError,
     WriteError,
-    _may_pass,
+    is_transient,
 )
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import Backend, KnownIdsError, Lease, Snapshot
@@ -108,7 +108,7 @@ async def copy_store(
             try:
                 result = await copy_session(source, target, session_id, progress=part)
             except _OWN_TROUBLE as error:
-                if _may_pass(error):
+                if is_transient(error):
                     raise
                 if named or not await _is_deleted(reader, session_id):
                     report.failed[session_id] = error.with_traceback(None)

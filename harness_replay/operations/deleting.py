@@ -8,10 +8,10 @@ import msgspec
 
 from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
-from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, _may_pass
+from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
 from harness_replay.harness import Harness
-from harness_replay.journal.backend import Backend, Head, Reader
+from harness_replay.journal.backend import Backend, Reader, SessionStat
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
 from harness_replay.operations import catalog
@@ -134,13 +134,13 @@ async def _read_through(reader: Reader, info: SessionInfo) -> SessionInfo:
                 at = record.event.created_at
                 newest = max(newest or at, at)
     except ReplayError as error:
-        if _may_pass(error):
+        if is_transient(error):
             raise
         return msgspec.structs.replace(info, state="damaged")
     return msgspec.structs.replace(info, last_activity=newest)
 
 
-def _verdict(info: SessionInfo, head: Head, unfinished: bool) -> Verdict:
+def _verdict(info: SessionInfo, head: SessionStat, unfinished: bool) -> Verdict:
     if info.state == "damaged":
         return "damaged"
     if head.held:
@@ -148,7 +148,7 @@ def _verdict(info: SessionInfo, head: Head, unfinished: bool) -> Verdict:
     return "deleted" if unfinished or info.state == "idle" else "unfinished"
 
 
-async def _delete_if_unchanged(backend: Backend, session_id: str, head: Head) -> Verdict:
+async def _delete_if_unchanged(backend: Backend, session_id: str, head: SessionStat) -> Verdict:
     try:
         if await _delete(backend, session_id, head.version):
             return "deleted"

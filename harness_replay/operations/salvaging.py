@@ -8,7 +8,7 @@ from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import (
     ReplayError,
     ReplayReadError,
-    _may_pass,
+    is_transient,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
@@ -89,7 +89,7 @@ async def salvage_session(
             try:
                 stored = await decode_line(reader, session_id, line, salvage.next_seq)
             except ReplayError as error:
-                if _may_pass(error):
+                if is_transient(error):
                     raise
                 if error.seq is not None and salvage.next_seq <= error.seq <= tip:
                     await salvage.lose(error.seq - 1, _UNREADABLE)
@@ -110,7 +110,7 @@ async def _end_of(reader: Backend, session_id: str) -> tuple[int, bool]:
     try:
         snapshot = await reader.snapshot(session_id)
     except ReplayReadError as error:
-        if _may_pass(error):
+        if is_transient(error):
             raise
         return MAX_SEQ, False  # A damaged header.
     return (snapshot.tip, True) if snapshot.fault is None else (MAX_SEQ, False)

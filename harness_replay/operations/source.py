@@ -14,7 +14,7 @@ from harness_replay.errors import (
     StoreError,
 )
 from harness_replay.events.registry import Registry
-from harness_replay.journal.backend import Backend, Entry, Head, Reader, Snapshot
+from harness_replay.journal.backend import Backend, Entry, Reader, SessionStat, Snapshot
 from harness_replay.journal.blobs import resolve_blob
 from harness_replay.journal.cursor import SLICE_BYTES
 from harness_replay.journal.dialect import NATIVE
@@ -58,7 +58,7 @@ def not_found(session_id: str) -> SessionNotFoundError:
     )
 
 
-async def existing_head(reader: Reader, session_id: str) -> Head:
+async def existing_head(reader: Reader, session_id: str) -> SessionStat:
     head = (await reader.heads([session_id])).get(session_id)
     if head is None:
         raise not_found(session_id)

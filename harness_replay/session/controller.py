@@ -24,13 +24,13 @@ from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed, Writer
 from harness_replay.live.hub import Hub
-from harness_replay.live.switchboard import Switchboard
+from harness_replay.live.router import Router
 from harness_replay.session import keys
 
 T = TypeVar("T")
 
 
-class Block(Protocol):
+class TurnCode(Protocol):
     """The code that runs a turn in this process."""
 
     @property
@@ -44,7 +44,7 @@ class Controller:
     def __init__(
         self,
         journals: Journals,
-        board: Switchboard,
+        router: Router,
         session_id: str,
         lease: Lease,
         state: SessionState,
@@ -56,13 +56,13 @@ class Controller:
         self.hub = Hub(session_id, journals.limits, head=state.head, tip=state.seq)
         self.encoder = Encoder(journals.registry, journals.limits, session_id)
         self.writer = Writer(journals, session_id, lease, state, self._committed, self._failed)
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, TurnCode] = {}
         # Gates whose answer the running code has not looked at yet.
         self.unseen_gates: set[str] = set()
         # Rings when a gate opens or closes, and when the session ends.
         self.gates_changed = _tasks.Doorbell()
         self.closing = False
-        self._board = board
+        self._router = router
         self._on_failure = on_failure
         self._order = asyncio.Lock()
         lease.on_lost(self._deposed)
@@ -120,7 +120,7 @@ class Controller:
                 return
             event = msgspec.structs.replace(event, offset=self.hub.draft_chars(event))
         self.hub.emit(event, len(body))
-        self._board.emitted(self.session_id, event, self.hub.head, len(body))
+        self._router.emitted(self.session_id, event, self.hub.head, len(body))
 
     async def in_order(self, decide: Callable[[], Awaitable[T]]) -> T:
         """Read the state and commit, with no other decision in between.
@@ -146,7 +146,7 @@ class Controller:
 
     def _committed(self, records: list[Committed]) -> None:
         self.hub.publish(records)
-        self._board.committed(self.session_id, records)
+        self._router.committed(self.session_id, records)
         for committed in records:
             record = committed.record
             if type(record) is EventRecord and type(record.event) in _GATE_EVENTS:

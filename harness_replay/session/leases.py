@@ -15,13 +15,13 @@ from harness_replay.errors import (
     LeaseLostError,
     SessionClosedError,
     StoreClosedError,
-    _passing,
+    transient_error,
 )
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
-from harness_replay.live.switchboard import Switchboard
+from harness_replay.live.router import Router
 from harness_replay.session import gates
 from harness_replay.session.gates import Answer
 from harness_replay.session.session import Interrupt, Request, Session, turns_to_interrupt
@@ -42,7 +42,7 @@ class Leases:
 
     def __init__(self, journals: Journals) -> None:
         self._journals = journals
-        self.board = Switchboard(journals, self._recover)
+        self.router = Router(journals, self._recover)
         self._current: dict[str, Session] = {}
         self._unclosed: set[Session] = set()
         self._opening = 0
@@ -110,11 +110,11 @@ class Leases:
                 state = await load_state(journals, session_id)
                 if state.seq != lease.tip:
                     problem = f"session {session_id!r} changed while it was being opened"
-                    raise _passing(problem, session_id, min(state.seq, lease.tip) + 1)
+                    raise transient_error(problem, session_id, min(state.seq, lease.tip) + 1)
             except BaseException:
                 await lease.release(None)
                 raise
-            session = Session(journals, self.board, session_id, lease, state, self._forget)
+            session = Session(journals, self.router, session_id, lease, state, self._forget)
             self._current[session_id] = session
             self._unclosed.add(session)
             try:
@@ -148,7 +148,7 @@ class Leases:
                     message = msgspec.json.encode(request)
                     posted = _tasks.start(journals.backend.post(session_id, request_id, message))
                     await _tasks.result_of(posted)
-                    self.board.announce_request(session_id)
+                    self.router.announce_request(session_id)
                 if (pause := next(pauses, None)) is None:
                     raise LeaseHeldError(
                         f"the writer of session {session_id!r} did not take the request in "

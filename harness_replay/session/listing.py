@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from harness_replay._tasks import log
-from harness_replay.errors import ReplayError, SessionDeletedError, _may_pass
+from harness_replay.errors import ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
 from harness_replay.events.types import Gate
-from harness_replay.journal.backend import Head
+from harness_replay.journal.backend import SessionStat
 from harness_replay.journal.state import SessionState, is_overdue
 from harness_replay.journal.store import Journals
 
@@ -40,7 +40,7 @@ class ResumableTurn(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Found(NamedTuple):
     session_id: str
-    head: Head
+    head: SessionStat
     state: SessionState
     damage: ReplayError | None
 
@@ -60,7 +60,7 @@ async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncItera
                 yield found
 
 
-async def _current(journals: Journals, session_id: str, head: Head) -> _Found | None:
+async def _current(journals: Journals, session_id: str, head: SessionStat) -> _Found | None:
     state = SessionState.from_checkpoint(head.checkpoint)
     if not (head.current and state.seq):
         try:
@@ -68,7 +68,7 @@ async def _current(journals: Journals, session_id: str, head: Head) -> _Found | 
         except SessionDeletedError:
             return None
         except ReplayError as error:
-            if _may_pass(error):
+            if is_transient(error):
                 raise
             return _Found(session_id, head, state, error)
         if journals.writable and not head.held:

@@ -24,7 +24,7 @@ from harness_replay.journal.records import CommandRecord, FenceRecord
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.live.hub import EventFilter, Hub, Subscription
-from harness_replay.live.switchboard import Switchboard
+from harness_replay.live.router import Router
 from harness_replay.session import endings, gates, keys, starts
 from harness_replay.session.controller import Controller
 from harness_replay.session.gates import Answer
@@ -90,21 +90,21 @@ class Session:
     def __init__(
         self,
         journals: Journals,
-        board: Switchboard,
+        router: Router,
         session_id: str,
         lease: Lease,
         state: SessionState,
         on_closed: Callable[["Session"], None],
     ) -> None:
         self.id = session_id
-        self._control = Controller(journals, board, session_id, lease, state, self._start_closing)
-        self._board = board
+        self._control = Controller(journals, router, session_id, lease, state, self._start_closing)
+        self._router = router
         self._lease = lease
         self._on_closed = on_closed
         self._inbox = _Inbox(self)
         self._closing: asyncio.Task[None] | None = None
         self._deadlines = _tasks.background(gates.keep_deadlines(self._control))
-        board.add_writer(session_id, self._inbox)
+        router.add_writer(session_id, self._inbox)
 
     @property
     def last_seq(self) -> int:
@@ -303,7 +303,7 @@ class Session:
             clean = control.writer.failure is None
             control.hub.close()
             control.gates_changed.ring()
-            self._board.remove_writer(self.id, self._inbox)
+            self._router.remove_writer(self.id, self._inbox)
             try:
                 await self._lease.release(control.state.checkpoint() if clean else None)
             finally:

@@ -97,7 +97,7 @@ def problem_of(error: Exception) -> Problem:
         return Problem(403, name, "the store is open for reading only")
     if not isinstance(error, errors.StoreClosedError):
         log.warning("a request failed: %s", error)
-    if errors._may_pass(error):
+    if errors.is_transient(error):
         return Problem(503, name, "the store is not available; try again", seq)
     if isinstance(error, errors.ReplayError):
         place = "" if seq is None else f" at seq {seq}"

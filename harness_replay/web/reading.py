@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 
-from harness_replay.errors import ReplayError, _may_pass
+from harness_replay.errors import ReplayError, is_transient
 from harness_replay.events.base import Delivery
 from harness_replay.harness import Harness
 
@@ -19,7 +19,7 @@ async def backwards(
         try:
             page = await harness.latest(session_id, size, before=before)
         except ReplayError as error:
-            if size == 1 or _may_pass(error):
+            if size == 1 or is_transient(error):
                 raise
             size //= 2
             continue

@@ -10,17 +10,17 @@ from importlib.resources import files
 from starlette.requests import Request
 from starlette.responses import Response
 
-from harness_replay.errors import ReplayError, _may_pass
+from harness_replay.errors import ReplayError, is_transient
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery
 from harness_replay.harness import Harness
 from harness_replay.limits import MAX_SEQ
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
-from harness_replay.web.picture import Picture
 from harness_replay.web.problems import json_response, problem_of
 from harness_replay.web.reading import backwards
 from harness_replay.web.service import Service
+from harness_replay.web.viewer_items import ViewerItems
 
 # In this order they make one module. One response holds the whole page, so `authorize` guards all
 # of it and no file is fetched without the page's token.
@@ -69,7 +69,7 @@ async def view(service: Service, request: Request) -> Response:
             window, earlier = await _window(harness, session_id, at, limit, limits.page_bytes)
             break
         except ReplayError as error:
-            if _may_pass(error) or not error.seq or (at is not None and error.seq > at):
+            if is_transient(error) or not error.seq or (at is not None and error.seq > at):
                 raise
             at, damage = error.seq - 1, problem_of(error).fields()
     can = {
@@ -77,7 +77,7 @@ async def view(service: Service, request: Request) -> Response:
         and await service.access.allows(request, session_id, action)
         for action in ("answer", "interrupt")
     }
-    picture = Picture(window)
+    picture = ViewerItems(window)
     return json_response(
         {
             "items": picture.items(),

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 import harness_replay as hr
-from harness_replay.errors import _may_pass
+from harness_replay.errors import is_transient
 from tests.support.events import EVENTS, Note, collect, history, read_to_error
 
 
@@ -89,6 +89,6 @@ def test_a_cancelled_repair_is_no_clean_end(turns):
             await asyncio.wait([reading])
             rest, error = await read_to_error(stream)
             seen += ([] if reading.cancelled() else [reading.result()]) + rest
-            assert _may_pass(error) or seen == await collect(harness.history("chat"))
+            assert is_transient(error) or seen == await collect(harness.history("chat"))
 
     asyncio.run(main())

@@ -14,7 +14,7 @@ from harness_replay.adapter.repair import Repair
 from harness_replay.backends.files import disk, lines
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.journal import cursor, views
-from harness_replay.live.switchboard import Switchboard
+from harness_replay.live.router import Router
 from harness_replay.session.tools import ToolRun
 from tests.simulation.model import Violation
 from tests.simulation.world import simulate
@@ -150,10 +150,10 @@ def a_tool_of_unknown_outcome_runs_again(patch):
 
 
 def no_timer_behind_the_relay(patch):
-    async def look_nowhere(board):
+    async def look_nowhere(router):
         pass
 
-    patch.setattr(Switchboard, "_look_around", look_nowhere)
+    patch.setattr(Router, "_look_around", look_nowhere)
 
 
 BUGS = {

@@ -257,7 +257,7 @@ def stalled_client(port):
 async def stream_tasks(server):
     names = (await server.client.get(f"http://127.0.0.1:{server.port}/tasks")).json()
     # The sweep for ready turns and the database's pool come and go by themselves.
-    ours = ("Connection.", "EventStream", "Feed.", "Host.", "Switchboard.", "RequestResponseCycle")
+    ours = ("Connection.", "EventStream", "Feed.", "Host.", "Router.", "RequestResponseCycle")
     return [name for name in names if name.startswith(ours)]
 
 

@@ -23,7 +23,7 @@ from harness_replay.backends.files.staging import (
 )
 from harness_replay.backends.files.threads import Threads
 from harness_replay.errors import StoreError
-from harness_replay.journal.backend import BlobPointer, Checkpoint, Head
+from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
 from harness_replay.journal.dialect import NATIVE
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class FileBackend:
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
-    ) -> dict[str, Head]:
+    ) -> dict[str, SessionStat]:
         return await self._run(catalog.heads, self._layout, session_ids, checkpoints)
 
     async def acquire(self, session_id: str) -> FileLease | None:

@@ -21,7 +21,7 @@ from harness_replay.backends.files.layout import (
 from harness_replay.backends.files.staging import version_of
 from harness_replay.backends.files.tail import read_tail
 from harness_replay.errors import ReplayError
-from harness_replay.journal.backend import Checkpoint, Head
+from harness_replay.journal.backend import Checkpoint, SessionStat
 
 _KEEP_ORDER_SECONDS = 30.0
 _FINE_TICK_NS = 50_000_000
@@ -102,7 +102,9 @@ def unsettled_ids(layout: Layout) -> list[str]:
     return sorted(_ids_by_name(layout, names).values())
 
 
-def heads(layout: Layout, session_ids: Collection[str], checkpoints: bool) -> dict[str, Head]:
+def heads(
+    layout: Layout, session_ids: Collection[str], checkpoints: bool
+) -> dict[str, SessionStat]:
     found = {}
     for session_id in session_ids:
         files = SessionFiles(layout, session_id)
@@ -112,7 +114,7 @@ def heads(layout: Layout, session_ids: Collection[str], checkpoints: bool) -> di
             saved = (
                 cache.saved_state(files, JournalFile(fd, status.st_size)) if checkpoints else None
             )
-            found[session_id] = Head(
+            found[session_id] = SessionStat(
                 status.st_size,
                 version_of(status),
                 held,
@@ -120,7 +122,7 @@ def heads(layout: Layout, session_ids: Collection[str], checkpoints: bool) -> di
                 current=saved is not None and saved.stamp.offset == status.st_size,
             )
         if files.is_deleted:
-            found[session_id] = Head(0, None, held=False, deleted=True)
+            found[session_id] = SessionStat(0, None, held=False, deleted=True)
     return found
 
 

@@ -12,7 +12,7 @@ from harness_replay.backends.looprig.layout import Layout
 from harness_replay.backends.looprig.ledger import Scan, read_page, scan_further, version_of
 from harness_replay.backends.paging import page_of_ids
 from harness_replay.errors import ReplayReadError, StoreError
-from harness_replay.journal.backend import BlobPointer, Head, NoRelay, Page
+from harness_replay.journal.backend import BlobPointer, NoRelay, Page, SessionStat
 from harness_replay.limits import MIB
 
 T = TypeVar("T")
@@ -109,10 +109,10 @@ class LooprigReader:
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
-    ) -> dict[str, Head]:
+    ) -> dict[str, SessionStat]:
         wanted = list(session_ids)
         stats = await self._listing(lambda: self._stats(wanted))
-        return {id_: Head(s.st_size, version_of(s), held=False) for id_, s in stats.items()}
+        return {id_: SessionStat(s.st_size, version_of(s), held=False) for id_, s in stats.items()}
 
     async def aclose(self) -> None:
         self._scans.clear()

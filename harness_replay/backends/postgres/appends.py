@@ -70,18 +70,20 @@ class Batch(NamedTuple):
     size_bytes: int
 
 
-class Outcome(NamedTuple):
+class AppendResult(NamedTuple):
     """Neither stored nor known means in doubt: only the head can tell what happened."""
 
     stored: bool
     known: dict[bytes, int]
 
 
-_STORED = Outcome(True, {})
-_IN_DOUBT = Outcome(False, {})
+_STORED = AppendResult(True, {})
+_IN_DOUBT = AppendResult(False, {})
 
 
-async def run_appends(database: Database, appends: Sequence[tuple[Fence, Batch]]) -> list[Outcome]:
+async def run_appends(
+    database: Database, appends: Sequence[tuple[Fence, Batch]]
+) -> list[AppendResult]:
     """One attempt, in one statement."""
     lines = [line for _, batch in appends for line in batch.lines]
     lengths = list(map(len, lines))
@@ -99,19 +101,19 @@ async def run_appends(database: Database, appends: Sequence[tuple[Fence, Batch]]
         numbers(lengths),
         sent_bytes=sum(lengths),
     )
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, AppendResult] = {}
     for journal, key, seq in rows:
         if key is None:
             outcomes[journal] = _STORED
         else:
-            outcomes.setdefault(journal, Outcome(False, {})).known[key] = seq
+            outcomes.setdefault(journal, AppendResult(False, {})).known[key] = seq
     return [outcomes.get(fence.journal, _IN_DOUBT) for fence, _ in appends]
 
 
 class _Waiting(NamedTuple):
     fence: Fence
     batch: Batch
-    outcome: asyncio.Future[Outcome]
+    outcome: asyncio.Future[AppendResult]
 
 
 class Merger:
@@ -123,9 +125,9 @@ class Merger:
         self._senders = 0
         self._starting: asyncio.Task[None] | None = None
 
-    def submit(self, fence: Fence, batch: Batch) -> asyncio.Future[Outcome]:
+    def submit(self, fence: Fence, batch: Batch) -> asyncio.Future[AppendResult]:
         """The future never fails: whatever goes wrong leaves the append in doubt."""
-        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        outcome: asyncio.Future[AppendResult] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiting(fence, batch, outcome))
         self._add_sender()
         return outcome
@@ -149,7 +151,7 @@ class Merger:
     async def _send(self) -> None:
         self._starting = None
         group = self._take()
-        outcomes: list[Outcome] = []
+        outcomes: list[AppendResult] = []
         try:
             self._add_sender()
             outcomes = await run_appends(self._database, [waiting[:2] for waiting in group])

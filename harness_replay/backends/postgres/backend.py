@@ -28,7 +28,7 @@ from harness_replay.backends.postgres.schema import (
 from harness_replay.backends.postgres.snapshot import PostgresSnapshot
 from harness_replay.backends.postgres.staging import PostgresStaging
 from harness_replay.errors import LeaseHeldError, SessionDeletedError, StoreError
-from harness_replay.journal.backend import BlobPointer, Checkpoint, Head
+from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
 from harness_replay.journal.dialect import NATIVE
 from harness_replay.limits import MAX_SEQ, Limits
 
@@ -202,7 +202,7 @@ class PostgresBackend:
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
-    ) -> dict[str, Head]:
+    ) -> dict[str, SessionStat]:
         names = list(session_ids)
         heads = {}
         for start in range(0, len(names), HEADS_PER_STATEMENT):
@@ -284,12 +284,12 @@ class PostgresBackend:
             yield line
 
 
-def _head(row: asyncpg.Record) -> Head:
+def _head(row: asyncpg.Record) -> SessionStat:
     session_id, state, tip, size_bytes, held, seq, crc, idle, folded = row
     if state != "live":
-        return Head(0, None, held=False, deleted=True)
+        return SessionStat(0, None, held=False, deleted=True)
     if folded is None:
-        return Head(size_bytes, tip, held, current=seq == tip)
+        return SessionStat(size_bytes, tip, held, current=seq == tip)
     if seq > tip or checksums(session_id, seq, [folded]) != [crc]:
-        return Head(size_bytes, tip, held)
-    return Head(size_bytes, tip, held, False, Checkpoint(seq, folded, idle), seq == tip)
+        return SessionStat(size_bytes, tip, held)
+    return SessionStat(size_bytes, tip, held, False, Checkpoint(seq, folded, idle), seq == tip)

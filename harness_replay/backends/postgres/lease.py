@@ -9,7 +9,7 @@ import random
 from collections.abc import Callable, Sequence
 
 from harness_replay import _tasks
-from harness_replay.backends.postgres.appends import Batch, Fence, Merger, Outcome, run_appends
+from harness_replay.backends.postgres.appends import AppendResult, Batch, Fence, Merger, run_appends
 from harness_replay.backends.postgres.database import (
     DURABLY,
     MAX_PAUSE_SECONDS,
@@ -268,11 +268,11 @@ class PostgresLease:
         keys = [id_key(journal, entry.id) for entry in entries]
         return Batch(keys, checksums(self._session_id, first, lines), lines, sum(map(len, lines)))
 
-    def _is_clear(self, outcome: Outcome) -> bool:
+    def _is_clear(self, outcome: AppendResult) -> bool:
         """An id past our tip is a successor's, or our own from an attempt that seemed to fail."""
         return outcome.stored or (bool(outcome.known) and max(outcome.known.values()) <= self.tip)
 
-    async def _see_through(self, batch: Batch) -> Outcome:
+    async def _see_through(self, batch: Batch) -> AppendResult:
         """Find out what became of an append, and repeat it alone until that is clear."""
         retries = Retries(self._database.outage_seconds)
         while not await self._settle(batch, retries):
@@ -287,7 +287,7 @@ class PostgresLease:
                 failure = error
             if not await retries.pause():
                 raise failure
-        return Outcome(True, {})
+        return AppendResult(True, {})
 
     async def _settle(self, batch: Batch, retries: Retries) -> bool:
         """Whether the batch is stored.

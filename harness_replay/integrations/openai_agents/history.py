@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
+from harness_replay.integrations.list_diff import ListDiff, apply_diff
 from harness_replay.integrations.notes import UNKNOWN, Fate, Note, Notes
 from harness_replay.integrations.openai_agents import items
 from harness_replay.integrations.openai_agents.items import Item
-from harness_replay.integrations.splices import Splice, apply_splice
 from harness_replay.session.controller import Controller
 
 # A run's state is cut here, so that what it shares with the one before is stored once.
@@ -35,7 +35,7 @@ class RemovedNote(Note):
 class StateNote(Note):
     topic = "openai_agents.v1.state"
 
-    state: Splice
+    state: ListDiff
     # The key of each interruption, in the state's order.
     keys: list[str]
     # The places of the items that are stored, and that the SDK has yet to hand over.
@@ -87,7 +87,7 @@ class History(Notes):
             if not self.entries:
                 self.unsent.clear()
         elif isinstance(note, StateNote):
-            apply_splice(self.state_pieces, note.state)
+            apply_diff(self.state_pieces, note.state)
             self.pauses = {turn_id: note}
 
     def retract(self, event_ids: set[str], turn_ids: set[str | None]) -> None:

@@ -8,10 +8,10 @@ import anyio.to_thread
 from agents import Agent, RunState, ToolApprovalItem
 
 from harness_replay.integrations import approvals
+from harness_replay.integrations.list_diff import diff_lists
 from harness_replay.integrations.openai_agents import items
 from harness_replay.integrations.openai_agents.history import STATE_SEAM, History, StateNote, told
 from harness_replay.integrations.openai_agents.recorder import Recorder
-from harness_replay.integrations.splices import splice
 
 State = RunState[Any, Agent[Any]]
 
@@ -29,7 +29,9 @@ async def store(recorder: Recorder, state: State) -> None:
     def difference() -> StateNote:
         _drop_contexts(data)
         pieces = items.dump(data).split(STATE_SEAM)
-        return StateNote(state=splice(stored.state_pieces, pieces), keys=keys, ahead=recorder.ahead)
+        return StateNote(
+            state=diff_lists(stored.state_pieces, pieces), keys=keys, ahead=recorder.ahead
+        )
 
     await recorder.turn.publish((await anyio.to_thread.run_sync(difference)).event())
     await stored.catch_up()

@@ -8,9 +8,9 @@ from harness_replay.errors import ReplayDecodeError
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
+from harness_replay.integrations.list_diff import ListDiff, apply_diff
 from harness_replay.integrations.notes import Fate, Note, Notes
 from harness_replay.integrations.pydantic_ai import messages
-from harness_replay.integrations.splices import Splice, apply_splice
 from harness_replay.session.controller import Controller
 
 # A tool that asks for approval from inside is started twice: before the gate, and after it.
@@ -22,7 +22,7 @@ PRIVATE = "private-"
 class HistoryNote(Note):
     topic = "pydantic_ai.v1.history"
 
-    messages: Splice
+    messages: ListDiff
     # With a new response: the id and the key of each of its tool calls.
     calls: list[tuple[str, str]] | None = None
 
@@ -81,7 +81,7 @@ class History(Notes):
         super().retract(event_ids, turn_ids)
 
     def _apply(self, note: HistoryNote, turn_id: str | None) -> None:
-        apply_splice(self.texts, note.messages)
+        apply_diff(self.texts, note.messages)
         self._notes.append((note, turn_id))
         if note.calls is not None:
             if turn_id != self.calls_turn:

@@ -11,10 +11,10 @@ from harness_replay._ids import new_id
 from harness_replay.events import types as ev
 from harness_replay.events.messages import Message
 from harness_replay.integrations.approvals import free_key
+from harness_replay.integrations.list_diff import diff_lists
 from harness_replay.integrations.notes import UNKNOWN
 from harness_replay.integrations.pydantic_ai import messages, tools
 from harness_replay.integrations.pydantic_ai.history import PRIVATE, History, HistoryNote
-from harness_replay.integrations.splices import splice
 from harness_replay.session.turn import Turn
 
 
@@ -155,7 +155,7 @@ class Recorder:
         response = last_response(history) if self._responded else None
         if texts == stored.texts and response is None:
             return
-        note = HistoryNote(messages=splice(stored.texts, texts))
+        note = HistoryNote(messages=diff_lists(stored.texts, texts))
         shown: list[Message] = []
         for message in history:
             if message is response:

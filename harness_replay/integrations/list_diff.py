@@ -1,12 +1,12 @@
 """Storing a list of texts as its difference from the one before, so that storage stays linear."""
 
 # New text, or the range [start, stop) of the list before.
-Splice = list[str | tuple[int, int]]
+ListDiff = list[str | tuple[int, int]]
 
 
-def splice(old: list[str], new: list[str]) -> Splice:
+def diff_lists(old: list[str], new: list[str]) -> ListDiff:
     places = {text: place for place, text in reversed(list(enumerate(old)))}
-    pieces: Splice = []
+    pieces: ListDiff = []
     for text in new:
         last = pieces[-1] if pieces else None
         if isinstance(last, tuple) and last[1] < len(old) and old[last[1]] == text:
@@ -18,7 +18,7 @@ def splice(old: list[str], new: list[str]) -> Splice:
     return pieces
 
 
-def apply_splice(texts: list[str], pieces: Splice) -> None:
+def apply_diff(texts: list[str], pieces: ListDiff) -> None:
     """Turn the old list into the new one. An append costs only what it adds."""
     kept, added = 0, []
     for piece in pieces:

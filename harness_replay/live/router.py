@@ -30,7 +30,7 @@ def _needs_a_writer(state: SessionState) -> bool:
     return state.mid_turn or bool(state.overdue_gates(now()))
 
 
-class Switchboard:
+class Router:
     def __init__(self, journals: Journals, recover: Callable[[str], Awaitable[None]]) -> None:
         self._journals = journals
         self._relay = journals.reader.relay

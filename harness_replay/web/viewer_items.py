@@ -14,7 +14,7 @@ from harness_replay.events.transcript import ToolCall, ToolStatus, TranscriptTur
 from harness_replay.journal.encoding import to_json
 from harness_replay.limits import KIB
 
-Item = dict[str, Any]
+ViewerItem = dict[str, Any]
 
 # The raw events have the rest. A gate is never cut: nobody should approve what they have not seen.
 _TEXT_CHARS = 50_000
@@ -34,17 +34,17 @@ def _json_text(value: object) -> str:
     return "" if value in (None, {}) else _cut(msgspec.json.format(to_json(value)).decode())
 
 
-def _media(block: blocks.MediaBlock) -> Item:
+def _media(block: blocks.MediaBlock) -> ViewerItem:
     """Nothing is ever fetched from a stored URL."""
     size = None if block.data is None else f"{len(block.data):,} bytes"
     facts = (block.name, block.media_type, size, block.url and block.url[:200])
-    item: Item = {"kind": "media", "text": " · ".join(filter(None, facts))}
+    item: ViewerItem = {"kind": "media", "text": " · ".join(filter(None, facts))}
     if block.data and len(block.data) <= _IMAGE_BYTES and block.media_type in _IMAGE_TYPES:
         item["image"] = f"data:{block.media_type};base64,{base64.b64encode(block.data).decode()}"
     return item
 
 
-def _result(result: blocks.ToolResultBlock | None) -> list[Item] | None:
+def _result(result: blocks.ToolResultBlock | None) -> list[ViewerItem] | None:
     if result is None:
         return None
     return [
@@ -53,7 +53,7 @@ def _result(result: blocks.ToolResultBlock | None) -> list[Item] | None:
     ]
 
 
-class Picture:
+class ViewerItems:
     def __init__(self, deliveries: list[Delivery]) -> None:
         self._outline = Outline()
         self._seqs: dict[int, int | None] = {}
@@ -77,12 +77,12 @@ class Picture:
     def open_gates(self) -> Mapping[str, ev.Gate]:
         return self._outline.transcript.open_gates
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[ViewerItem]:
         return self._items(self._outline.top(), TranscriptTurn(None, None), 0)
 
-    def _items(self, parts: list[Part], turn: TranscriptTurn, depth: int) -> list[Item]:
+    def _items(self, parts: list[Part], turn: TranscriptTurn, depth: int) -> list[ViewerItem]:
         calls = _Calls(turn)
-        items: list[Item] = []
+        items: list[ViewerItem] = []
         for part in parts:
             if isinstance(part, TranscriptTurn):
                 items.append(self._turn(part, depth))
@@ -95,7 +95,7 @@ class Picture:
             items += ({"key": f"{key}.{n}", "seq": seq, **item} for n, item in enumerate(found))
         return items
 
-    def _turn(self, turn: TranscriptTurn, depth: int) -> Item:
+    def _turn(self, turn: TranscriptTurn, depth: int) -> ViewerItem:
         loop = self._outline.transcript.loops.get(turn.loop_id or "")
         first = turn.events[0] if turn.events else None
         began = turn.id in self._started
@@ -112,7 +112,7 @@ class Picture:
             "items": self._items(parts, turn, depth + 1),
         }
 
-    def _of_event(self, event: Event, calls: "_Calls") -> Iterator[Item]:
+    def _of_event(self, event: Event, calls: "_Calls") -> Iterator[ViewerItem]:
         match event:
             case ev.TurnStarted(message=blocks.Message() as message):
                 yield from self._of_message(message, calls)
@@ -149,7 +149,7 @@ class Picture:
                 fields = {key: value for key, value in body.items() if key not in _HEADER_KEYS}
                 yield {"kind": "event", "type": event.type, "text": _json_text(fields)}
 
-    def _of_message(self, message: blocks.Message, calls: "_Calls") -> Iterator[Item]:
+    def _of_message(self, message: blocks.Message, calls: "_Calls") -> Iterator[ViewerItem]:
         for block in message.blocks:
             match block:
                 case blocks.TextBlock() if block.text:
@@ -164,7 +164,7 @@ class Picture:
                     yield from calls.answered(block)
 
 
-def _note(text: str, tone: str = "") -> Item:
+def _note(text: str, tone: str = "") -> ViewerItem:
     return {"kind": "note", "text": text, "tone": tone}
 
 
@@ -177,24 +177,24 @@ class _Calls:
         self._results = {id(call.result) for call in turn.tool_calls}
         self._shown: set[int] = set()
 
-    def requested(self, block: blocks.ToolCallBlock) -> Iterator[Item]:
+    def requested(self, block: blocks.ToolCallBlock) -> Iterator[ViewerItem]:
         return self._once(self._turn._calls_by_block.get(id(block)))
 
-    def started(self, event: ev.ToolStarted) -> Iterator[Item]:
+    def started(self, event: ev.ToolStarted) -> Iterator[ViewerItem]:
         return self._once(self._by_key.get(event.key))
 
-    def answered(self, block: blocks.ToolResultBlock) -> Iterator[Item]:
+    def answered(self, block: blocks.ToolResultBlock) -> Iterator[ViewerItem]:
         if id(block) not in self._results:  # Its call is in another turn, or before the window.
             status: ToolStatus = "failed" if block.is_error else "done"
             yield _tool(ToolCall(block.tool_call_id, block.tool_call_id, None, status, block))
 
-    def _once(self, call: ToolCall | None) -> Iterator[Item]:
+    def _once(self, call: ToolCall | None) -> Iterator[ViewerItem]:
         if call is not None and id(call) not in self._shown:
             self._shown.add(id(call))
             yield _tool(call)
 
 
-def _tool(call: ToolCall) -> Item:
+def _tool(call: ToolCall) -> ViewerItem:
     return {
         "kind": "tool",
         "name": call.name,
