@@ -6,7 +6,8 @@ Even those are cancelled when a program shuts down, and must then leave the stor
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import anyio
@@ -15,6 +16,9 @@ from anyio.abc import TaskGroup
 T = TypeVar("T")
 
 log = logging.getLogger("harness_replay")
+
+_FIRST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.05
 
 # The loop holds tasks weakly.
 _running: set[asyncio.Task[Any]] = set()
@@ -72,6 +76,14 @@ async def stop(task: asyncio.Task[Any] | None) -> None:
     if task is not None and not task.done():
         task.cancel()
         await asyncio.wait((task,))
+
+
+def pauses(total_seconds: float) -> Iterator[float]:
+    """Growing waits between tries, until the time is up."""
+    deadline, pause = time.monotonic() + total_seconds, _FIRST_PAUSE_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(pause, left)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 class Doorbell:

@@ -191,6 +191,16 @@ class Harness:
             await reader.aclose()
 
 
+def journals_of(harness: Harness) -> Journals:
+    """For the rest of the package; no part of the public API."""
+    if not isinstance(harness, Harness):
+        raise TypeError(
+            f"expected an open Harness, not {type(harness).__name__}; "
+            "get one with `async with connect(...) as harness`"
+        )
+    return harness._journals
+
+
 def connect(
     target: "str | os.PathLike[str] | Pool",
     *,

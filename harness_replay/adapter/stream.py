@@ -18,7 +18,7 @@ from harness_replay.adapter.repair import Repair
 from harness_replay.errors import HarnessError, ReplayReadError, transient_error
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
-from harness_replay.journal.cursor import EventCursor
+from harness_replay.journal.cursor import EventCursor, take_slice
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
 from harness_replay.live.hub import ITEMS_PER_CHECKPOINT, EventFilter, Subscription, loss_error
 
@@ -98,7 +98,7 @@ async def replay_gap(
 
 
 async def _next_part(cursor: _Cursor) -> list[Delivery]:
-    part = await cursor._take_slice() if type(cursor) is EventCursor else None
+    part = await take_slice(cursor) if type(cursor) is EventCursor else None
     return part or [await anext(cursor)]
 
 

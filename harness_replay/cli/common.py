@@ -28,7 +28,7 @@ import click
 from harness_replay._ids import session_id_text
 from harness_replay._tasks import log
 from harness_replay.errors import HarnessError, SessionDeletedError, SessionNotFoundError
-from harness_replay.harness import Harness, connect
+from harness_replay.harness import Harness, connect, journals_of
 from harness_replay.journal.encoding import to_json
 from harness_replay.limits import MAX_SEQ
 
@@ -123,7 +123,7 @@ async def open_store(
 
 async def require_session(harness: Harness, session_id: str) -> None:
     """The library reads an unknown session as empty. At a prompt it is a typing mistake."""
-    head = (await harness._journals.reader.heads([session_id_text(session_id)])).get(session_id)
+    head = (await journals_of(harness).reader.heads([session_id_text(session_id)])).get(session_id)
     if head is None:
         raise SessionNotFoundError(
             f"the store has no session {session_id!r}; 'harness-replay ls' lists its sessions",

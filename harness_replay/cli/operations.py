@@ -23,6 +23,7 @@ from harness_replay.cli.common import (
 )
 from harness_replay.cli.lines import moment
 from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError, StoreError
+from harness_replay.harness import journals_of
 from harness_replay.operations.importing import check_header
 from harness_replay.operations.progress import Progress
 from harness_replay.operations.source import native_backend
@@ -95,7 +96,7 @@ async def copy(source: str, target: str, sessions: tuple[str, ...], as_json: boo
     for session_id in sessions:
         session_id_text(session_id)
     async with open_store(source) as origin:
-        native_backend(origin._journals)  # Refuse before the target is made.
+        native_backend(journals_of(origin))  # Refuse before the target is made.
         async with open_store(target, create=True) as destination:
             with _progress("Copying") as progress:
                 report = await operations.copy_store(
@@ -250,7 +251,7 @@ async def salvage(
         raise click.UsageError("NEW_SESSION looks like a store; name another store with --to.")
     new_id = session_id_text(f"{session}-salvaged" if new_session is None else new_session)
     async with open_store(store, session) as origin:
-        native_backend(origin._journals)
+        native_backend(journals_of(origin))
         async with open_store(to or store, create=True) as destination:
             with _progress("Salvaging") as progress:
                 report = await operations.salvage_session(

@@ -15,6 +15,8 @@ from harness_replay.cli.common import (
     open_store,
     run_async,
 )
+from harness_replay.harness import journals_of
+from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.records import StoredRecord
 from harness_replay.journal.views import ViewName
 
@@ -39,9 +41,9 @@ async def replay(
     """Print a journal's items in order, with their JSON as stored."""
     as_line = _for_programs if as_json else _for_people
     async with open_store(store, session) as harness:
-        cursor = harness._journals.stored(session, first, view=view, loop_id=loop_to_read(loop))
+        cursor = journals_of(harness).stored(session, first, view=view, loop_id=loop_to_read(loop))
         async with cursor:
-            while records := await cursor._take_slice():
+            while records := await take_slice(cursor):
                 click.echo(b"".join(map(as_line, records)), nl=False)
 
 

@@ -14,6 +14,8 @@ from harness_replay.cli.common import (
     say,
 )
 from harness_replay.errors import ReplayError, ReplayReadError, SessionDeletedError
+from harness_replay.harness import journals_of
+from harness_replay.journal.cursor import slice_bytes, take_slice
 from harness_replay.journal.store import Journals
 
 # After this many in one session, the rest of it is left unchecked.
@@ -30,10 +32,10 @@ async def verify(store: str, session: str | None, as_json: bool) -> None:
     """Check every record and blob, of one session or of all."""
     first_fault, damaged = None, 0
     async with open_store(store, session) as harness:
-        sizes = {id_: size async for id_, size in _sizes(harness._journals, session)}
+        sizes = {id_: size async for id_, size in _sizes(journals_of(harness), session)}
         with progress_bar("Verifying", sum(sizes.values())) as advance:
             for session_id, size in sizes.items():
-                check = _Check(harness._journals, session_id, size, advance)
+                check = _Check(journals_of(harness), session_id, size, advance)
                 try:
                     await check.run()
                 except SessionDeletedError:  # Since it was listed.
@@ -94,9 +96,9 @@ class _Check:
 
     async def _read_from(self, first: int) -> None:
         async with self._journals.records(self._session_id, first) as cursor:
-            while records := await cursor._take_slice():
+            while records := await take_slice(cursor):
                 self._intact += len(records)
-                done = min(cursor._loaded_bytes, self._bytes_left)
+                done = min(slice_bytes(cursor), self._bytes_left)
                 self._bytes_left -= done
                 self._advance(done)
 

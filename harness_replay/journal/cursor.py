@@ -76,13 +76,6 @@ class Cursor(Generic[T]):
         self._raw.clear()
         await _tasks.stop(self._loading)
 
-    async def _take_slice(self) -> list[T]:
-        """Everything that the next load yields. Empty only at the end."""
-        await self._fill()
-        items = list(self._ready)
-        self._ready.clear()
-        return items
-
     async def _fill(self) -> bool:
         while not self._ready:
             if self._error is not None:
@@ -187,6 +180,19 @@ class Cursor(Generic[T]):
             session_id=self._session_id,
             seq=self._next_seq,
         )
+
+
+async def take_slice(cursor: Cursor[T]) -> list[T]:
+    """Everything that the cursor's next load yields. Empty only at the end."""
+    await cursor._fill()
+    items = list(cursor._ready)
+    cursor._ready.clear()
+    return items
+
+
+def slice_bytes(cursor: Cursor[T]) -> int:
+    """The stored size of the slice that was taken last."""
+    return cursor._loaded_bytes
 
 
 class EventCursor(Cursor[Delivery]):

@@ -2,6 +2,7 @@
 
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
+from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_SEQ
 
@@ -30,7 +31,7 @@ async def read_latest(
         async with journals.events(
             session_id, first, last, loop_id=loop_id, snapshot=snapshot
         ) as cursor:
-            while more := await cursor._take_slice():
+            while more := await take_slice(cursor):
                 events += more
         found[:0] = events
         # Only as far back as is likely to be needed, and faster where few records are wanted.

@@ -7,6 +7,7 @@ import msgspec
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.journal.backend import Checkpoint
+from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.records import EventRecord, FenceRecord, Record
 from harness_replay.journal.store import Journals
 
@@ -49,7 +50,7 @@ class SessionState(msgspec.Struct, kw_only=True, tag=1, forbid_unknown_fields=Tr
     async def catch_up(self, journals: Journals, session_id: str) -> None:
         """Fold the records after `seq`. On damage, those before it are folded all the same."""
         async with journals.records(session_id, self.seq + 1) as cursor:
-            while records := await cursor._take_slice():
+            while records := await take_slice(cursor):
                 for record, seq in records:
                     self.apply(record, seq)
 

@@ -11,6 +11,7 @@ from harness_replay import _tasks
 from harness_replay.errors import HarnessError, IdempotencyCollisionError, ReplayError, WriteError
 from harness_replay.events.base import Event
 from harness_replay.journal.backend import Entry, KnownIdsError, Lease
+from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.encoding import Encoded, fingerprint, offload
 from harness_replay.journal.records import EventRecord, Record
 from harness_replay.journal.state import SessionState
@@ -216,7 +217,7 @@ class Writer:
             for new, seq in zip(batch.records, seqs, strict=True):
                 if seq not in stored:
                     async with self._journals.records(self._session_id, seq, max(seqs)) as cursor:
-                        stored = {at: record for record, at in await cursor._take_slice()}
+                        stored = {at: record for record, at in await take_slice(cursor)}
                 if not _same_content(stored[seq], new.record):
                     raise self._collision(f"event {new.id!r} is stored with other content", seq)
         except (IdempotencyCollisionError, ReplayError) as error:

@@ -10,6 +10,7 @@ from harness_replay.errors import HarnessError, transient_error
 from harness_replay.events.base import Event
 from harness_replay.events.drafts import unseen_part
 from harness_replay.events.types import TokenDelta
+from harness_replay.journal.cursor import slice_bytes, take_slice
 from harness_replay.journal.state import SessionState, checkpointed_state
 from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed
@@ -148,6 +149,6 @@ class Feed:
     async def _read(self) -> None:
         first = self.state.seq + 1
         async with self._journals.records(self._session_id, first, opaque=["internal"]) as cursor:
-            while records := await cursor._take_slice():
-                size = cursor._loaded_bytes // len(records)
+            while records := await take_slice(cursor):
+                size = slice_bytes(cursor) // len(records)
                 self.accept([Committed(record, seq, size) for record, seq in records])

@@ -1,15 +1,14 @@
 """Connects one harness's writers and feeds with each other, the relay and a timer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
 from harness_replay import _tasks
 from harness_replay._tasks import log
 from harness_replay.errors import HarnessError, StoreClosedError
-from harness_replay.events.base import Event, now
-from harness_replay.journal.state import SessionState
+from harness_replay.events.base import Event
 from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed
 from harness_replay.live import signals
@@ -26,19 +25,19 @@ class LocalWriter(Protocol):
     async def finish_write(self) -> None: ...
 
 
-def _needs_a_writer(state: SessionState) -> bool:
-    return state.mid_turn or bool(state.overdue_gates(now()))
-
-
 class Router:
-    def __init__(self, journals: Journals, recover: Callable[[str], Awaitable[None]]) -> None:
+    """At each poll, `on_unheld` hears of every watched session whose lease is free.
+
+    Its last argument says whether a request waits in that session's inbox.
+    """
+
+    def __init__(self, journals: Journals, on_unheld: Callable[[str, Feed, bool], None]) -> None:
         self._journals = journals
         self._relay = journals.reader.relay
-        self._recover = recover
+        self._on_unheld = on_unheld
         self._writers: dict[str, LocalWriter] = {}
         self._feeds: dict[str, Feed] = {}
         self._versions: dict[str, object] = {}
-        self._recovering: dict[str, asyncio.Task[None]] = {}
         self._timer: asyncio.Task[None] | None = None
 
     def add_writer(self, session_id: str, writer: LocalWriter) -> None:
@@ -92,8 +91,7 @@ class Router:
         feeds, self._feeds = self._feeds, {}
         for feed in feeds.values():
             feed.close(error)
-        for task in [self._timer, *self._recovering.values()]:
-            await _tasks.stop(task)
+        await _tasks.stop(self._timer)
 
     def _membership_changed(self, session_id: str) -> None:
         wanted = session_id in self._writers or session_id in self._feeds
@@ -171,17 +169,5 @@ class Router:
             if head.deleted or self._versions.get(session_id) != head.version:
                 self._versions[session_id] = head.version
                 feed.wake()
-            orphaned = journals.writable and not head.held and session_id not in self._recovering
-            if orphaned and (session_id in requested or _needs_a_writer(feed.state)):
-                work = self._tend(session_id, feed, session_id in requested)
-                self._recovering[session_id] = _tasks.background(work)
-
-    async def _tend(self, session_id: str, feed: Feed, requested: bool) -> None:
-        try:
-            await feed.refresh()  # The writer may have finished properly since the last read.
-            if not feed.hub.closed and (requested or _needs_a_writer(feed.state)):
-                await self._recover(session_id)
-        except HarnessError as error:
-            log.warning("session %r could not be recovered: %s", session_id, error)
-        finally:
-            del self._recovering[session_id]
+            if journals.writable and not head.held:
+                self._on_unheld(session_id, feed, session_id in requested)

@@ -6,19 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
-from harness_replay.harness import Harness
-from harness_replay.journal.store import Journals
-
 T = TypeVar("T")
-
-
-def journals_of(harness: Harness) -> Journals:
-    if not isinstance(harness, Harness):
-        raise TypeError(
-            f"expected an open Harness, not {type(harness).__name__}; "
-            "get one with `async with connect(...) as harness`"
-        )
-    return harness._journals
 
 
 def check_path(path: object, method: Literal["read", "write"]) -> None:

@@ -18,10 +18,10 @@ from harness_replay.errors import (
     WriteError,
     is_transient,
 )
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import Backend, KnownIdsError, Lease, Snapshot
 from harness_replay.operations import catalog
-from harness_replay.operations.arguments import check_callbacks, journals_of, tell
+from harness_replay.operations.arguments import check_callbacks, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import Sink, Target, new_session, save_checkpoint
 from harness_replay.operations.source import (
@@ -179,7 +179,7 @@ class _Copy:
         progress: Progress | None,
     ) -> None:
         self._reader = reader
-        self._journals = target._journals
+        self._journals = journals_of(target)
         self._session_id = session_id
         self._snapshot = snapshot
         self._progress = progress

@@ -10,12 +10,12 @@ from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import Backend, Reader, SessionStat
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
 from harness_replay.operations import catalog
-from harness_replay.operations.arguments import check_callbacks, journals_of, tell
+from harness_replay.operations.arguments import check_callbacks, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.source import not_found, read_stored, whole_snapshot
 from harness_replay.session import listing

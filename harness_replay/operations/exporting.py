@@ -16,10 +16,10 @@ from harness_replay._ids import Id, new_id, session_id_text
 from harness_replay.backends.files import disk
 from harness_replay.backends.files.lines import HEADER_START
 from harness_replay.errors import StoreError
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import whole_line
 from harness_replay.operations import export_format, source
-from harness_replay.operations.arguments import check_callbacks, check_path, journals_of
+from harness_replay.operations.arguments import check_callbacks, check_path
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import CHUNK_BYTES
 

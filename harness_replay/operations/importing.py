@@ -14,11 +14,11 @@ from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
 from harness_replay.backends.files import disk
 from harness_replay.errors import InvalidExportError, StoreError
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import KnownIdsError, Staging
 from harness_replay.journal.store import Journals
 from harness_replay.limits import KIB
-from harness_replay.operations.arguments import check_callbacks, check_path, journals_of
+from harness_replay.operations.arguments import check_callbacks, check_path
 from harness_replay.operations.export_format import Parsed, Parser, fault_at
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.renaming import moved_to
@@ -68,7 +68,7 @@ async def import_session(
 
 async def check_header(harness: Harness, path: str) -> None:
     """Refuse a file that is no export at all, without writing anything."""
-    async with _reading(path, harness._journals):
+    async with _reading(path, journals_of(harness)):
         pass
 
 

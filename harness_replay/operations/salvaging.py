@@ -12,13 +12,13 @@ from harness_replay.errors import (
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import Backend, Entry, Staging
 from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.records import Record
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_SEQ
-from harness_replay.operations.arguments import check_callbacks, journals_of
+from harness_replay.operations.arguments import check_callbacks
 from harness_replay.operations.mending import Mender
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.renaming import moved_to

@@ -1,16 +1,10 @@
-"""Taking leases, and getting a request to whoever holds one."""
+"""Taking leases, for a caller or for as long as a request or a recovery needs one."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Iterator
-
-import msgspec
 
 from harness_replay import _tasks
-from harness_replay._ids import new_id
 from harness_replay.errors import (
-    HarnessError,
     LeaseHeldError,
     LeaseLostError,
     SessionClosedError,
@@ -22,19 +16,11 @@ from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.router import Router
-from harness_replay.session import gates
+from harness_replay.session import gates, inbox
 from harness_replay.session.gates import Answer
-from harness_replay.session.session import Interrupt, Request, Session, turns_to_interrupt
-
-_FIRST_PAUSE_SECONDS = 0.002
-_LONGEST_PAUSE_SECONDS = 0.05
-
-
-def _pauses(total_seconds: float) -> Iterator[float]:
-    deadline, pause = time.monotonic() + total_seconds, _FIRST_PAUSE_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
-        yield min(pause, left)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+from harness_replay.session.inbox import Courier, Interrupt, Request, turns_to_interrupt
+from harness_replay.session.recovery import Orphans
+from harness_replay.session.session import Session, controller_of, take_over
 
 
 class Leases:
@@ -42,7 +28,9 @@ class Leases:
 
     def __init__(self, journals: Journals) -> None:
         self._journals = journals
-        self.router = Router(journals, self._recover)
+        self._orphans = Orphans(self._recover)
+        self.router = Router(journals, self._orphans.notice)
+        self._courier = Courier(journals, self.router, self._apply_here)
         self._current: dict[str, Session] = {}
         self._unclosed: set[Session] = set()
         self._opening = 0
@@ -50,7 +38,7 @@ class Leases:
         self._closing = False
 
     async def open(self, session_id: str, wait_seconds: float) -> Session:
-        pauses = _pauses(wait_seconds)
+        pauses = _tasks.pauses(wait_seconds)
         while (session := await self._try_open(session_id)) is None:
             if (pause := next(pauses, None)) is None:
                 raise LeaseHeldError.naming(session_id)
@@ -61,12 +49,12 @@ class Leases:
         journals = self._journals
         if session := self._current.get(session_id):
             with contextlib.suppress(SessionClosedError, LeaseLostError):
-                return await session._answer(answer)
+                return await inbox.apply_answer(controller_of(session), answer)
         state = await self._state_to_change(session_id)
         if gate := state.gates.get(answer.gate_id):
             # Refuse here what the writer would refuse: it has no way to tell us.
             Encoder(journals.registry, journals.limits, session_id).event(answer.event_for(gate))
-            await self._deliver(session_id, state, answer)
+            await self._courier.deliver(session_id, state, answer)
         return await gates.judge_late(journals, session_id, answer)
 
     async def interrupt(self, session_id: str, turn_id: str | None, by: str | None) -> bool:
@@ -75,11 +63,12 @@ class Leases:
                 return await session.interrupt(turn_id, by=by)
         state = await self._state_to_change(session_id)
         if turn_ids := turns_to_interrupt(state, turn_id):
-            await self._deliver(session_id, state, Interrupt(turn_ids, by))
+            await self._courier.deliver(session_id, state, Interrupt(turn_ids, by))
         return bool(turn_ids)
 
     async def aclose(self) -> None:
         self._closing = True
+        await self._orphans.aclose()
         while self._opening:
             await self._opened.wait()
         await asyncio.gather(*(session.aclose() for session in list(self._unclosed)))
@@ -118,7 +107,7 @@ class Leases:
             self._current[session_id] = session
             self._unclosed.add(session)
             try:
-                await session._take_over()
+                await take_over(session)
             except BaseException:
                 await session.aclose()
                 raise
@@ -136,50 +125,14 @@ class Leases:
         if session := await self._try_open(session_id):
             await session.aclose()
 
-    async def _deliver(self, session_id: str, state: SessionState, request: Request) -> None:
-        """Return once the journal shows that the request, or something else, has settled it."""
-        journals, request_id, posted = self._journals, new_id(), None
-        pauses = _pauses(journals.limits.request_seconds)
-        try:
-            while _is_pending(request, state):
-                if await self._apply_here(session_id, request):
-                    return
-                if posted is None:
-                    message = msgspec.json.encode(request)
-                    posted = _tasks.start(journals.backend.post(session_id, request_id, message))
-                    await _tasks.result_of(posted)
-                    self.router.announce_request(session_id)
-                if (pause := next(pauses, None)) is None:
-                    raise LeaseHeldError(
-                        f"the writer of session {session_id!r} did not take the request in "
-                        f"{journals.limits.request_seconds:g} s, though it still may; try again",
-                        session_id=session_id,
-                    )
-                await asyncio.sleep(pause)
-                await state.catch_up(journals, session_id)
-        finally:
-            if posted is not None:
-                await _tasks.result_of(_tasks.start(self._withdraw(session_id, request_id, posted)))
-
-    async def _withdraw(self, session_id: str, request_id: str, posted: asyncio.Task[None]) -> None:
-        with contextlib.suppress(HarnessError):
-            await posted
-            await self._journals.backend.withdraw(session_id, request_id)
-
     async def _apply_here(self, session_id: str, request: Request) -> bool:
         """False if the lease is someone else's."""
         with contextlib.suppress(SessionClosedError, LeaseLostError):
             if session := self._current.get(session_id):
-                await session._apply(request)
+                await inbox.apply(controller_of(session), request)
                 return True
             if session := await self._try_open(session_id):
                 async with session:
-                    await session._apply(request)
+                    await inbox.apply(controller_of(session), request)
                 return True
         return False
-
-
-def _is_pending(request: Request, state: SessionState) -> bool:
-    if isinstance(request, Answer):
-        return request.gate_id in state.gates
-    return any(turn_id in state.turns for turn_id in request.turn_ids)

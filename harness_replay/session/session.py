@@ -7,8 +7,6 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Self
 
-import msgspec
-
 from harness_replay import _tasks
 from harness_replay._ids import Id, checked_id, id_text, new_id, optional_id
 from harness_replay._tasks import log
@@ -18,70 +16,16 @@ from harness_replay.events.base import EphemeralEvent, Event
 from harness_replay.events.messages import Message
 from harness_replay.events.transcript import Transcript
 from harness_replay.journal.backend import Lease
-from harness_replay.journal.encoding import CODEC_ERRORS
 from harness_replay.journal.history import read_transcript
-from harness_replay.journal.records import CommandRecord, FenceRecord
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
-from harness_replay.live.hub import EventFilter, Hub, Subscription
+from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.live.router import Router
-from harness_replay.session import endings, gates, keys, starts
+from harness_replay.session import endings, gates, inbox, keys, recovery, starts
 from harness_replay.session.controller import Controller
 from harness_replay.session.gates import Answer
 from harness_replay.session.tools import Outcome, ToolRun
-from harness_replay.session.turn import Turn, interrupted_error
-
-
-class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
-    # Named, so that a request which is read late cannot hit a later turn.
-    turn_ids: list[str]
-    by: str | None
-
-
-Request = Answer | Interrupt
-
-_request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
-
-
-def turns_to_interrupt(state: SessionState, turn_id: str | None) -> list[str]:
-    if turn_id is None:
-        return [turn.id for turn in state.roots()]
-    return [turn_id] if turn_id in state.turns else []
-
-
-class _Inbox:
-    """Applies the requests that other processes leave for the lease holder."""
-
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self._wanted = False
-        self.task: asyncio.Task[None] | None = None
-
-    @property
-    def hub(self) -> Hub:
-        return self._session._control.hub
-
-    async def finish_write(self) -> None:
-        await self._session._control.writer.finish_write()
-
-    def check_inbox(self) -> None:
-        self._wanted = True
-        if self.task is None or self.task.done():
-            self.task = _tasks.background(self._drain())
-
-    async def _drain(self) -> None:
-        control = self._session._control
-        # After any failure the request stays, and the timer or the next writer comes back to it.
-        with contextlib.suppress(HarnessError):
-            while self._wanted:
-                self._wanted = False
-                backend = control.journals.backend
-                for request_id, request in (await backend.inbox(control.session_id)).items():
-                    # A refusal is no failure: the sender reads the verdict from the journal.
-                    with contextlib.suppress(HarnessError, *CODEC_ERRORS):
-                        await self._session._apply(_request_decoder.decode(request))
-                    control.check_open()
-                    await backend.withdraw(control.session_id, request_id)
+from harness_replay.session.turn import Turn
 
 
 class Session:
@@ -101,7 +45,7 @@ class Session:
         self._router = router
         self._lease = lease
         self._on_closed = on_closed
-        self._inbox = _Inbox(self)
+        self._inbox = inbox.Inbox(self._control)
         self._closing: asyncio.Task[None] | None = None
         self._deadlines = _tasks.background(gates.keep_deadlines(self._control))
         router.add_writer(session_id, self._inbox)
@@ -192,15 +136,19 @@ class Session:
         answer_id: Id | None = None,
     ) -> ev.GateResolved:
         """Answer a gate. If cancelled, it may have counted: repeat it under one `answer_id`."""
-        return await self._answer(Answer.checked(gate_id, action, text, by, answer_id))
+        answer = Answer.checked(gate_id, action, text, by, answer_id)
+        return await inbox.apply_answer(self._control, answer)
 
     async def interrupt(self, turn_id: Id | None = None, *, by: str | None = None) -> bool:
         """End one open turn, or all. False if none was open. If cancelled, it still happens."""
         wanted, by = optional_id(turn_id), gates.optional_text(by, "by")
         control = self._control
-        return await control.in_order(
-            lambda: self._interrupt(Interrupt(turns_to_interrupt(control.state, wanted), by))
-        )
+
+        async def decide() -> bool:
+            turn_ids = inbox.turns_to_interrupt(control.state, wanted)
+            return await inbox.decide_interrupt(control, inbox.Interrupt(turn_ids, by))
+
+        return await control.in_order(decide)
 
     async def settle(
         self, turn_id: Id, key: str, *, result: object = None, error: str | None = None
@@ -226,53 +174,6 @@ class Session:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
-
-    async def _take_over(self) -> None:
-        """Write the fence, and close whatever a dead writer left open."""
-        control = self._control
-        state = control.state
-
-        async def decide() -> None:
-            if state.mid_turn:
-                log.warning("session %r: recovering from a writer that died mid-turn", self.id)
-            await control.commit([FenceRecord(new_id(), state.epoch + 1), *endings.recover(state)])
-            await gates.expire(control)
-
-        await control.ordered(decide)
-        log.info("session %r: lease taken, epoch %d at seq %d", self.id, state.epoch, state.seq)
-        if state.turns or state.gates:
-            self._inbox.check_inbox()
-            if self._inbox.task is not None:
-                await _tasks.result_of(self._inbox.task)
-
-    async def _apply(self, request: Request) -> None:
-        if isinstance(request, Answer):
-            await self._answer(request)
-        else:
-            await self._control.in_order(lambda: self._interrupt(request))
-
-    async def _answer(self, answer: Answer) -> ev.GateResolved:
-        control = self._control
-        resolved = await control.in_order(lambda: gates.answer(control, answer))
-        caller = asyncio.current_task()
-        if any(block._task is caller for block in control.blocks.values()):
-            control.unseen_gates.discard(resolved.gate_id)  # The turn's own code answered.
-        return resolved
-
-    async def _interrupt(self, request: Interrupt) -> bool:
-        control = self._control
-        turn_ids = [turn_id for turn_id in request.turn_ids if turn_id in control.state.turns]
-        if not turn_ids:
-            return False
-        intent = control.encoder.copy(
-            CommandRecord(new_id(), "Interrupt", {"turn_ids": turn_ids, "by": request.by})
-        )
-        events: list[Event] = []
-        for turn_id in turn_ids:
-            events += control.stop_blocks(turn_id, interrupted_error(control, turn_id))
-            events += endings.interrupt(control.state, turn_id, "interrupted", request.by)
-        await control.commit([intent, *events])
-        return True
 
     def _start_closing(self) -> asyncio.Task[None]:
         if self._closing is None or (self._closing.cancelled() and not self._control.writer.closed):
@@ -309,3 +210,18 @@ class Session:
             finally:
                 self._on_closed(self)
             log.info("session %r: lease released at seq %d", self.id, control.state.seq)
+
+
+def controller_of(session: Session) -> Controller:
+    """For the rest of the package; no part of the public API."""
+    return session._control
+
+
+async def take_over(session: Session) -> None:
+    """The first thing that a new session does."""
+    await recovery.take_over(session._control, session._inbox)
+
+
+def stop_deadlines(session: Session) -> None:
+    """Leave overdue gates open, for a playback whose recording says how they closed."""
+    session._deadlines.cancel()

@@ -9,7 +9,7 @@ from harness_replay._tasks import Opening
 from harness_replay.events.base import Delivery, Event
 from harness_replay.events.transcript import Transcript
 from harness_replay.events.types import Gate
-from harness_replay.harness import Harness, connect
+from harness_replay.harness import Harness, connect, journals_of
 from harness_replay.journal.records import EventRecord, StoredRecord
 from harness_replay.limits import Limits
 from harness_replay.operations import import_session
@@ -34,8 +34,8 @@ class Recording:
             if isinstance(stored.record, EventRecord) and stored.record.event.visibility == "public"
         )
         self._records = records
-        self._classes = source._journals.registry.classes
-        self._limits = source._journals.limits
+        self._classes = journals_of(source).registry.classes
+        self._limits = journals_of(source).limits
 
     @classmethod
     async def load(
@@ -57,8 +57,8 @@ class Recording:
         """Read a session up to its tip. Cancelling this changes nothing."""
         session_id = session_id_text(session_id)
         _check_harness(harness)
-        native_backend(harness._journals)  # Go's records could not be played back.
-        async with harness._journals.stored(session_id) as cursor:
+        native_backend(journals_of(harness))  # Go's records could not be played back.
+        async with journals_of(harness).stored(session_id) as cursor:
             records = [stored async for stored in cursor]
         if not records:
             raise not_found(session_id)

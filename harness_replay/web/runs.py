@@ -24,7 +24,7 @@ from harness_replay.errors import (
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.state import OpenTurn, load_state
 from harness_replay.session import keys
@@ -67,14 +67,14 @@ class NewTurn(NamedTuple):
 
 async def find_start(harness: Harness, session_id: str, turn_id: str) -> Started | None:
     """Needs no lease, so it works while any worker runs the turn."""
-    found = await harness._journals.find(session_id, keys.turn_started(turn_id))
+    found = await journals_of(harness).find(session_id, keys.turn_started(turn_id))
     event = found.record.event if found and isinstance(found.record, EventRecord) else None
     return Started(event, found.seq) if found and isinstance(event, ev.TurnStarted) else None
 
 
 async def open_turns(harness: Harness, session_id: str) -> list[OpenTurn]:
     """Without those of sub-agents."""
-    return (await load_state(harness._journals, session_id)).roots()
+    return (await load_state(journals_of(harness), session_id)).roots()
 
 
 class Runs:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from harness_replay.errors import ReplayError, is_transient
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, journals_of
 from harness_replay.limits import MAX_SEQ
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
@@ -73,7 +73,7 @@ async def view(service: Service, request: Request) -> Response:
                 raise
             at, damage = error.seq - 1, problem_of(error).fields()
     can = {
-        action: harness._journals.writable
+        action: journals_of(harness).writable
         and await service.access.allows(request, session_id, action)
         for action in ("answer", "interrupt")
     }
