@@ -201,6 +201,10 @@ def journals_of(harness: Harness) -> Journals:
     return harness._journals
 
 
+def watches_of(harness: Harness) -> Watches:
+    return harness._watches
+
+
 def connect(
     target: "str | os.PathLike[str] | Pool",
     *,

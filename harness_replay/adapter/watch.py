@@ -3,6 +3,7 @@
 from harness_replay import _tasks
 from harness_replay.adapter.stream import EventStream, ReplayOpener
 from harness_replay.errors import HarnessError
+from harness_replay.events.types import Gate
 from harness_replay.live.feed import Feed
 from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.live.router import Router
@@ -36,6 +37,11 @@ class Watches:
         if stream._from_tip or stream._repair.position > feed.hub.tip:
             await feed.refresh()
         return feed.hub.subscribe()
+
+    def open_gates(self, stream: EventStream) -> list[Gate]:
+        """Those of a subscribed stream's session, which its feed has at hand."""
+        feed = self._feeds.get(stream)
+        return list(feed.state.gates.values()) if feed else []
 
     def release(self, stream: EventStream) -> None:
         if feed := self._feeds.pop(stream, None):

@@ -1,6 +1,6 @@
 """`ls`: a store's sessions."""
 
-from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import get_args
 
 import click
@@ -8,10 +8,8 @@ import click
 from harness_replay.cli.common import json_option, open_store, print_json, run_async, say
 from harness_replay.cli.lines import moment
 from harness_replay.cli.screen import Screen
-from harness_replay.harness import Harness
-from harness_replay.session.listing import Condition, SessionInfo
-
-PAGE_SESSIONS = 2000
+from harness_replay.harness import journals_of
+from harness_replay.session.listing import Condition, SessionInfo, walk
 
 _STYLES = {
     "running": "green",
@@ -40,9 +38,12 @@ async def ls(
 ) -> None:
     """List sessions: who is running, waiting or stuck."""
     found: dict[str, SessionInfo] = {}
-    page_size = PAGE_SESSIONS if states or limit is None else min(limit, PAGE_SESSIONS)
-    async with open_store(store) as harness:
-        async for info in _sessions(harness, page_size, recent):
+    expected = None if states else limit
+    async with (
+        open_store(store) as harness,
+        aclosing(walk(journals_of(harness), recent=recent, expected=expected)) as infos,
+    ):
+        async for info in infos:
             if not states or info.state in states:
                 found[info.id] = info  # By recency, one that is written meanwhile can come twice.
             if len(found) == limit:
@@ -55,18 +56,6 @@ async def ls(
         Screen().table(header, [_row(info) for info in found.values()])
     else:
         say("no sessions")
-
-
-async def _sessions(harness: Harness, page_size: int, recent: bool) -> AsyncIterator[SessionInfo]:
-    after = None
-    while page := await harness.sessions(
-        after=after, limit=page_size, order="recent" if recent else "id"
-    ):
-        for info in page:
-            yield info
-        if len(page) < page_size:
-            return
-        after = page[-1].id
 
 
 def _row(info: SessionInfo) -> list[tuple[str, str]]:

@@ -53,7 +53,7 @@ def _one_line(body: bytes) -> bytes:
 
 
 def _for_programs(record: StoredRecord) -> bytes:
-    seq, kind, type_name, record_id, body, _ = record
+    seq, kind, type_name, record_id, body, *_ = record
     raw = msgspec.Raw(_one_line(body))
     return json_line({"seq": seq, "kind": kind, "type": type_name, "id": record_id, "body": raw})
 

@@ -1,6 +1,6 @@
 """`verify`: every record and blob of a session, or of a store."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 import click
 
@@ -15,12 +15,12 @@ from harness_replay.cli.common import (
 )
 from harness_replay.errors import ReplayError, ReplayReadError, SessionDeletedError
 from harness_replay.harness import journals_of
+from harness_replay.journal import catalog
 from harness_replay.journal.cursor import slice_bytes, take_slice
 from harness_replay.journal.store import Journals
 
 # After this many in one session, the rest of it is left unchecked.
 MAX_FAULTS = 100
-_PAGE_SESSIONS = 10_000
 
 
 @click.command()
@@ -32,10 +32,12 @@ async def verify(store: str, session: str | None, as_json: bool) -> None:
     """Check every record and blob, of one session or of all."""
     first_fault, damaged = None, 0
     async with open_store(store, session) as harness:
-        sizes = {id_: size async for id_, size in _sizes(journals_of(harness), session)}
+        journals = journals_of(harness)
+        pages = catalog.size_pages(journals.reader, [session] if session else None)
+        sizes = {session_id: size async for page in pages for session_id, size in page.items()}
         with progress_bar("Verifying", sum(sizes.values())) as advance:
             for session_id, size in sizes.items():
-                check = _Check(journals_of(harness), session_id, size, advance)
+                check = _Check(journals, session_id, size, advance)
                 try:
                     await check.run()
                 except SessionDeletedError:  # Since it was listed.
@@ -51,21 +53,6 @@ async def verify(store: str, session: str | None, as_json: bool) -> None:
         raise click.ClickException(f"damage in {damaged:,} of {len(sizes):,} session(s)")
     if session is None and not as_json:
         say(f"{len(sizes):,} session(s), no damage")
-
-
-async def _sizes(journals: Journals, only: str | None) -> AsyncIterator[tuple[str, int]]:
-    reader, after = journals.reader, None
-    while ids := (
-        [only]
-        if only
-        else await reader.session_ids(after=after, limit=_PAGE_SESSIONS, recent=False)
-    ):
-        heads = await reader.heads(ids)
-        for session_id in ids:
-            yield session_id, heads[session_id].size_bytes if session_id in heads else 0
-        if only:
-            return
-        after = ids[-1]
 
 
 class _Check:

@@ -168,6 +168,8 @@ class Envelope(NamedTuple):
     body: bytes
     # None where the backend has checked it already.
     seq: int | None = None
+    # It closes an atomic batch.
+    end: bool = True
 
 
 class BlobPointer(NamedTuple):
@@ -249,7 +251,7 @@ class Backend(Reader, Protocol):
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         """Free a session's records, blobs and caches, and retire its id for good.
 
-        False if there is no such session or, given `if_version`, its `SessionStat.version` is another.
+        False if there is no such session or, given `if_version`, its version is another.
         Raises LeaseHeldError.
         """
 

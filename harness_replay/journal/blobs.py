@@ -35,4 +35,4 @@ async def resolve_blob(reader: Reader, session_id: str, seq: int, outer: Envelop
             session_id=session_id,
             seq=seq,
         )
-    return inner
+    return inner._replace(end=outer.end)

@@ -29,6 +29,7 @@ class _Line(msgspec.Struct):
     id: str
     body: msgspec.Raw
     seq: int | None = None
+    end: bool = False
 
 
 class _Pointer(msgspec.Struct):
@@ -44,7 +45,7 @@ class NativeDialect:
         line = _line_decoder.decode(raw)
         if line.kind not in ("event", "blob", *PRIVATE_KINDS):
             raise ValueError(f"unknown record kind {line.kind!r}; a later release may read it")
-        return Envelope(line.kind, line.id, bytes(line.body), line.seq)
+        return Envelope(line.kind, line.id, bytes(line.body), line.seq, line.end)
 
     def pointer(self, envelope: Envelope) -> BlobPointer:
         pointer = msgspec.json.decode(envelope.body, type=_Pointer)

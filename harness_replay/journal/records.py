@@ -56,3 +56,5 @@ class StoredRecord(NamedTuple):
     id: str
     body: bytes
     record: Record
+    # It closes an atomic batch, so a journal can end here.
+    end: bool

@@ -138,4 +138,17 @@ class StoredView(View[StoredRecord]):
 
     def _shape(self, envelope: Envelope, record: Record, seq: int) -> StoredRecord:
         type_name = self.decoders.dialect.type_name(envelope, record)
-        return StoredRecord(seq, envelope.kind, type_name, envelope.id, envelope.body, record)
+        return StoredRecord(
+            seq, envelope.kind, type_name, envelope.id, envelope.body, record, envelope.end
+        )
+
+
+class VerbatimView(StoredView):
+    """Every record, fit to be stored elsewhere. It needs none of an application's classes."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(Decoders(registry_of(()), dialect), "records", keep_unknown=True)
+
+    def _shape(self, envelope: Envelope, record: Record, seq: int) -> StoredRecord:
+        envelope.body.decode()  # A decoder skips an unknown field without checking its text.
+        return super()._shape(envelope, record, seq)

@@ -1,7 +1,7 @@
 """Copying between stores. What the target has already is compared, and the rest is added."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import msgspec
@@ -19,12 +19,15 @@ from harness_replay.errors import (
     is_transient,
 )
 from harness_replay.harness import Harness, journals_of
+from harness_replay.journal import catalog
 from harness_replay.journal.backend import Backend, KnownIdsError, Lease, Snapshot
-from harness_replay.operations import catalog
+from harness_replay.journal.cursor import Cursor
+from harness_replay.journal.records import StoredRecord
 from harness_replay.operations.arguments import check_callbacks, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.sink import Sink, Target, new_session, save_checkpoint
 from harness_replay.operations.source import (
+    entry_of,
     existing_head,
     native_backend,
     read_stored,
@@ -98,7 +101,7 @@ async def copy_store(
     named = None if only is None else list(dict.fromkeys(map(session_id_text, only)))
     report, total = CopyReport(), 0
     if progress is not None:
-        async for sizes in _sizes(reader, named):
+        async for sizes in catalog.size_pages(reader, named):
             total += sum(sizes.values())
     meter = Meter(progress, total)
 
@@ -117,7 +120,7 @@ async def copy_store(
             report.records += result.records
             await tell(on_session, result)
 
-    async for sizes in _sizes(reader, named):
+    async for sizes in catalog.size_pages(reader, named):
         queue = iter(sizes.items())
         workers = [_tasks.start(work_through(queue)) for _ in range(SESSIONS_AT_ONCE)]
         try:
@@ -127,7 +130,7 @@ async def copy_store(
                 worker.cancel()
             await asyncio.wait(workers)
     if named is None:
-        async for ids in catalog.pages_of(reader.deleted_ids):
+        async for ids in catalog.deleted_pages(reader):
             for session_id in ids:
                 if not await _tasks.result_of(_tasks.start(_retire(backend, session_id))):
                     report.failed[session_id] = SessionExistsError(
@@ -137,15 +140,6 @@ async def copy_store(
                     )
     meter.finish()
     return report
-
-
-async def _sizes(reader: Backend, named: list[str] | None) -> AsyncIterator[dict[str, int]]:
-    if named is None:
-        async for heads in catalog.head_pages(reader):
-            yield {session_id: head.size_bytes for session_id, head in heads.items()}
-    else:
-        heads = await reader.heads(named)
-        yield {name: heads[name].size_bytes if name in heads else 0 for name in named}
 
 
 async def _is_deleted(reader: Backend, session_id: str) -> bool:
@@ -242,20 +236,22 @@ class _Copy:
         tip = self._snapshot.tip
         # Nobody sees a first copy until it is whole. An extension is seen as it is written.
         unseen = first == 1
-        async for seq, entry, _ in read_stored(
-            self._reader, self._session_id, self._snapshot, first, tip
-        ):
-            await sink.add(entry)
-            if seq == tip or (sink.is_full and (entry.end or unseen)):
-                try:
-                    await sink.flush()
-                except KnownIdsError:
-                    raise ReplayError(
-                        f"session {self._session_id!r} holds one record id twice; salvage it",
-                        session_id=self._session_id,
-                        seq=seq,
-                    ) from None
-            meter.advance()
+        async with self._source(first, tip) as records:
+            async for stored in records:
+                await sink.add(entry_of(stored))
+                if stored.seq == tip or (sink.is_full and (stored.end or unseen)):
+                    try:
+                        await sink.flush()
+                    except KnownIdsError:
+                        raise ReplayError(
+                            f"session {self._session_id!r} holds one record id twice; salvage it",
+                            session_id=self._session_id,
+                            seq=stored.seq,
+                        ) from None
+                meter.advance()
+
+    def _source(self, first: int, last: int) -> Cursor[StoredRecord]:
+        return read_stored(self._reader, self._session_id, self._snapshot, first, last)
 
     async def _check_shared(self, first: int, last: int, meter: Meter) -> None:
         if (seq := await self._first_difference(first, last, meter)) is not None:
@@ -273,16 +269,15 @@ class _Copy:
         copies = read_stored(
             self._journals.reader, self._session_id, snapshot, first, min(last, snapshot.tip)
         )
-        async for seq, entry, _ in read_stored(
-            self._reader, self._session_id, self._snapshot, first, last
-        ):
-            try:
-                copy = await anext(copies, None)
-            except ReplayError as error:
-                raise _in_target(error) from error
-            if copy is None or copy.entry != entry:
-                return seq
-            meter.advance()
+        async with copies, self._source(first, last) as records:
+            async for stored in records:
+                try:
+                    copy = await anext(copies, None)
+                except ReplayError as error:
+                    raise _in_target(error) from error
+                if copy is None or entry_of(copy) != entry_of(stored):
+                    return stored.seq
+                meter.advance()
         return None
 
     async def _target_snapshot(self) -> Snapshot:

@@ -11,10 +11,10 @@ from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
 from harness_replay.harness import Harness, journals_of
+from harness_replay.journal import catalog
 from harness_replay.journal.backend import Backend, Reader, SessionStat
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
-from harness_replay.operations import catalog
 from harness_replay.operations.arguments import check_callbacks, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.source import not_found, read_stored, whole_snapshot
@@ -85,7 +85,7 @@ async def prune_sessions(
     pages = catalog.session_pages(journals.reader)
     meter = Meter(progress, sum([len(ids) async for ids in pages]) if progress else 0)
     # Each head is read before its age, so a record that comes after either stops the delete.
-    async for heads in catalog.head_pages(journals.reader):
+    async for heads in catalog.stat_pages(journals.reader):
         infos = await listing.describe(journals, list(heads))
         for info in infos:
             meter.advance()
@@ -129,10 +129,11 @@ async def _read_through(reader: Reader, info: SessionInfo) -> SessionInfo:
     try:
         snapshot = await whole_snapshot(reader, info.id)
         last = min(info.last_seq, snapshot.tip)
-        async for _, _, record in read_stored(reader, info.id, snapshot, 1, last):
-            if isinstance(record, EventRecord):
-                at = record.event.created_at
-                newest = max(newest or at, at)
+        async with read_stored(reader, info.id, snapshot, 1, last) as records:
+            async for stored in records:
+                if isinstance(stored.record, EventRecord):
+                    at = stored.record.event.created_at
+                    newest = max(newest or at, at)
     except ReplayError as error:
         if is_transient(error):
             raise

@@ -45,12 +45,11 @@ async def export_session(
     await source.existing_head(reader, session_id)
     snapshot = await source.whole_snapshot(reader, session_id)
     meter = Meter(progress, snapshot.tip)
-    async with _writing(path) as write:
+    records = source.read_stored(reader, session_id, snapshot, 1, snapshot.tip)
+    async with _writing(path) as write, records:
         chunk = bytearray(export_format.header_line(session_id))
-        async for seq, entry, _ in source.read_stored(
-            reader, session_id, snapshot, 1, snapshot.tip
-        ):
-            chunk += whole_line(seq, entry)
+        async for stored in records:
+            chunk += whole_line(stored.seq, source.entry_of(stored))
             if len(chunk) >= CHUNK_BYTES:
                 await write(bytes(chunk))
                 chunk.clear()

@@ -1,11 +1,14 @@
 """Writing what is intact of a damaged session to a new one."""
 
+import asyncio
 from collections.abc import Iterable
+from typing import cast
 
 import msgspec
 
 from harness_replay._ids import Id, session_id_text
 from harness_replay.errors import (
+    ReplayDecodeError,
     ReplayError,
     ReplayReadError,
     is_transient,
@@ -14,22 +17,19 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backend import Backend, Entry, Staging
-from harness_replay.journal.encoding import Encoder
-from harness_replay.journal.records import Record
+from harness_replay.journal.blobs import resolve_blob
+from harness_replay.journal.cursor import SLICE_BYTES
+from harness_replay.journal.encoding import CODEC_ERRORS, Encoder
+from harness_replay.journal.records import Record, StoredRecord
 from harness_replay.journal.store import Journals
+from harness_replay.journal.views import VerbatimView
 from harness_replay.limits import MAX_SEQ
 from harness_replay.operations.arguments import check_callbacks
 from harness_replay.operations.mending import Mender
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.renaming import moved_to
 from harness_replay.operations.sink import Sink, new_session
-from harness_replay.operations.source import (
-    Pacer,
-    Stored,
-    decode_line,
-    existing_head,
-    native_backend,
-)
+from harness_replay.operations.source import entry_of, existing_head, native_backend
 
 HOLE_TOPIC = "salvage.hole"
 
@@ -78,16 +78,19 @@ async def salvage_session(
     meter = Meter(progress, (await existing_head(reader, session_id)).size_bytes)
     tip, sound_end = await _end_of(reader, session_id)
     async with new_session(journals, new_id) as sink:
-        salvage, pacer = _Salvage(journals, sink, session_id, new_id), Pacer()
+        salvage, unpaced_bytes = _Salvage(journals, sink, session_id, new_id), 0
+        view = VerbatimView(reader.dialect)
         async for line in reader.scavenge(session_id):
             meter.advance(len(line))
-            await pacer.after(line)
+            if (unpaced_bytes := unpaced_bytes + len(line)) > SLICE_BYTES:
+                unpaced_bytes = 0
+                await asyncio.sleep(0)
             if not line:
                 if not sound_end:
                     await salvage.lose(None, _UNREADABLE)
                 break
             try:
-                stored = await decode_line(reader, session_id, line, salvage.next_seq)
+                stored = await _decode(reader, view, session_id, line, salvage.next_seq)
             except ReplayError as error:
                 if is_transient(error):
                     raise
@@ -103,6 +106,25 @@ async def salvage_session(
         report = await salvage.finish()
     meter.finish()
     return report
+
+
+class _Place(msgspec.Struct):
+    seq: int
+
+
+async def _decode(
+    reader: Backend, view: VerbatimView, session_id: str, line: bytes, expected_seq: int
+) -> StoredRecord:
+    """A line that no cursor can reach. `expected_seq` names one that does not tell its own."""
+    seq = expected_seq
+    try:
+        seq = msgspec.json.decode(line, type=_Place).seq
+        envelope = reader.dialect.envelope(line)
+        if envelope.kind == "blob":
+            envelope = await resolve_blob(reader, session_id, seq, envelope)
+        return cast(StoredRecord, view.from_envelope(envelope, seq))  # This view hides nothing.
+    except CODEC_ERRORS as error:
+        raise ReplayDecodeError(str(error), session_id=session_id, seq=seq) from error
 
 
 async def _end_of(reader: Backend, session_id: str) -> tuple[int, bool]:
@@ -128,14 +150,14 @@ class _Salvage:
         self._kept = 0
         self.next_seq = 1
 
-    async def keep(self, stored: Stored) -> None:
+    async def keep(self, stored: StoredRecord) -> None:
         if stored.seq < self.next_seq:  # A repeated stretch of the file.
             return
         await self.lose(stored.seq - 1, _UNREADABLE)
         await self._add_own(self._mender.follow(stored.record), end=False)
-        await self._add(moved_to(self._new_id, stored.entry, stored.record))
+        await self._add(moved_to(self._new_id, entry_of(stored), stored.record))
         self._kept += 1
-        self.next_seq, self.in_batch = stored.seq + 1, not stored.entry.end
+        self.next_seq, self.in_batch = stored.seq + 1, not stored.end
 
     async def lose(self, last: int | None, reason: str) -> None:
         """Everything from `next_seq` to `last`, which may be nothing."""

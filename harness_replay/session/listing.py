@@ -1,6 +1,7 @@
 """Sessions, open gates and resumable turns, from checkpoints and the few records after them."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -10,11 +11,10 @@ from harness_replay._tasks import log
 from harness_replay.errors import ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
 from harness_replay.events.types import Gate
+from harness_replay.journal import catalog
 from harness_replay.journal.backend import SessionStat
 from harness_replay.journal.state import SessionState, is_overdue
 from harness_replay.journal.store import Journals
-
-_HEADS_PER_CALL = 128
 
 Condition = Literal["idle", "running", "waiting", "ready", "stuck", "damaged"]
 
@@ -50,9 +50,8 @@ class _Found(NamedTuple):
         return [gate for gate in self.state.gates.values() if not is_overdue(gate, at)]
 
 
-async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncIterator[_Found]:
-    for start in range(0, len(session_ids), _HEADS_PER_CALL):
-        chunk = session_ids[start : start + _HEADS_PER_CALL]
+async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncGenerator[_Found, None]:
+    for chunk in catalog.in_pages(session_ids):
         heads = await journals.reader.heads(chunk, checkpoints=True)
         for session_id in chunk:
             head = heads.get(session_id)
@@ -100,17 +99,26 @@ async def describe(journals: Journals, session_ids: Sequence[str]) -> list[Sessi
     ]
 
 
+async def walk(
+    journals: Journals, *, after: str | None = None, recent: bool, expected: int | None
+) -> AsyncGenerator[SessionInfo, None]:
+    """Every session after one. `expected` is how many the caller will probably take."""
+    pages = catalog.session_pages(journals.reader, after=after, recent=recent, expected=expected)
+    async with aclosing(pages):
+        async for ids in pages:
+            for info in await describe(journals, ids):
+                yield info
+
+
 async def list_sessions(
     journals: Journals, after: str | None, limit: int, recent: bool
 ) -> list[SessionInfo]:
     infos: list[SessionInfo] = []
-    # A session may be deleted between the two calls, and a short page must mean the last one.
-    while wanted := limit - len(infos):
-        ids = await journals.reader.session_ids(after=after, limit=wanted, recent=recent)
-        infos += await describe(journals, ids)
-        if len(ids) < wanted:
-            break
-        after = ids[-1]
+    async with aclosing(walk(journals, after=after, recent=recent, expected=limit)) as found:
+        async for info in found:
+            infos.append(info)
+            if len(infos) == limit:
+                break
     return infos
 
 

@@ -11,17 +11,15 @@ from harness_replay.errors import ReplayError, ReplayGapError, SessionNotFoundEr
 from harness_replay.events.base import Delivery
 from harness_replay.events.messages import Message
 from harness_replay.events.types import Gate
-from harness_replay.harness import Harness
-from harness_replay.session.listing import SessionInfo
+from harness_replay.harness import Harness, journals_of
+from harness_replay.session.listing import SessionInfo, walk
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
 from harness_replay.web.problems import bad_request, json_response
 from harness_replay.web.reading import backwards
 from harness_replay.web.runs import NewTurn
 from harness_replay.web.service import Service
-from harness_replay.web.streams import EventStreamResponse
-
-_SESSIONS_PER_READ = 256
+from harness_replay.web.streams import response_among
 
 
 class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,19 +52,14 @@ async def sessions(service: Service, request: Request) -> Response:
             await access.require(request, after, "read")
     # Read on until the page is full: a position to go on from must not name a hidden session.
     shown: list[SessionInfo] = []
-    size = limit + 1
-    while True:
-        page = await service.harness.sessions(
-            after=after, limit=size, order="recent" if order == "recent" else "id"
-        )
-        for info in page:
+    journals, recent = journals_of(service.harness), order == "recent"
+    async with aclosing(walk(journals, after=after, recent=recent, expected=limit + 1)) as found:
+        async for info in found:
             if await access.allows(request, info.id, "read"):
                 if len(shown) == limit:
                     return json_response({"sessions": shown, "more": True})
                 shown.append(info)
-        if len(page) < size:
-            return json_response({"sessions": shown, "more": False})
-        after, size = page[-1].id, _SESSIONS_PER_READ
+    return json_response({"sessions": shown, "more": False})
 
 
 async def all_gates(service: Service, request: Request) -> Response:
@@ -99,9 +92,7 @@ async def gates(service: Service, request: Request) -> Response:
 
 async def events(service: Service, request: Request) -> Response:
     session_id = await service.session_for(request, "read")
-    response = EventStreamResponse(service.harness, session_id, limits=service.limits)
-    response._streams = service.streams  # Closing the app ends its own streams, and no others.
-    return response
+    return response_among(service.streams, service.harness, session_id, service.limits)
 
 
 async def history(service: Service, request: Request) -> Response:

@@ -14,7 +14,7 @@ from harness_replay._ids import Id, check_type, checked_seq, id_text
 from harness_replay.adapter.stream import EventStream
 from harness_replay.errors import StoreClosedError
 from harness_replay.events.types import TokenDelta
-from harness_replay.harness import Harness
+from harness_replay.harness import Harness, watches_of
 from harness_replay.web import inputs
 from harness_replay.web.connection import STREAM_HEADERS, Connection, Produce, Write
 from harness_replay.web.frames import Frames, named_frame, retry_frame
@@ -201,8 +201,16 @@ class EventStreamResponse(Response):
 
     def _gates_frame(self, stream: EventStream) -> bytes:
         """A gate may have opened before the position, where the stream will not show it."""
-        # The feed has them at hand. `open_gates` would read the journal for every reconnect.
-        feed = self._harness._watches._feeds.get(stream)
-        if feed is None or not (gates := list(feed.state.gates.values())):
+        # `Harness.open_gates` would read the journal for every reconnect.
+        if not (gates := watches_of(self._harness).open_gates(stream)):
             return b""
         return named_frame("gates", {"seq": None, "type": "gates", "body": {"gates": gates}})
+
+
+def response_among(
+    streams: Streams, harness: Harness, session_id: str, limits: WebLimits
+) -> EventStreamResponse:
+    """One of an app's own streams: closing the app ends those, and no others."""
+    response = EventStreamResponse(harness, session_id, limits=limits)
+    response._streams = streams
+    return response

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import harness_replay as hr
-from harness_replay.cli import ls
+from harness_replay.journal import catalog
 from tests.cli.conftest import cli, objects
 from tests.looprig.stores import FENCE, GATE, IN_TURN, SESSION, GoStore, event
 
@@ -49,7 +49,7 @@ async def test_a_looprig_gate_is_listed_past_a_damaged_session_and_cannot_be_ans
 
 
 async def test_ls_shows_who_is_running_waiting_or_stuck(store, harness, gate, monkeypatch):
-    monkeypatch.setattr(ls, "PAGE_SESSIONS", 2)
+    monkeypatch.setattr(catalog, "IDS_PER_PAGE", 2)
 
     async def listed(*options):
         found = objects((await cli("ls", store, "--json", *options)).stdout)

@@ -6,8 +6,9 @@ import pytest
 import harness_replay as hr
 from harness_replay import operations
 from harness_replay.backends import memory as memory_backend
+from harness_replay.journal import catalog
 from harness_replay.limits import MIB
-from harness_replay.operations import catalog, copy_session, copy_store, delete_session, sink
+from harness_replay.operations import copy_session, copy_store, delete_session, sink
 from tests.operations import helpers
 from tests.operations.helpers import add_batches, batch_ends, converse, exported, ids_in
 from tests.support.events import Note, records
