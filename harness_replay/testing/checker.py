@@ -11,10 +11,9 @@ from typing import Protocol, Self, cast
 from harness_replay.adapter.stream import EventStream
 from harness_replay.errors import HarnessError
 from harness_replay.events.base import Delivery
-from harness_replay.events.types import TokenDelta
 from harness_replay.testing.faults import Fault, Stage, faults_in, open_stage
-from harness_replay.testing.playback import script_of
-from harness_replay.testing.recording import Recording
+from harness_replay.testing.recording import Recording, contents_of, known_seq
+from harness_replay.testing.script import script_of
 
 _MAX_DIFF_LINES = 40
 _MAX_LINE_CHARS = 200
@@ -69,7 +68,7 @@ async def check_consumer(
 
 def _public_seq(recording: Recording, seq: int) -> int:
     """To a reader, a fault after a private record is one after the public event before it."""
-    recording._known_seq(seq, "one of seqs")
+    known_seq(recording, seq, "one of seqs")
     return max((at for _, at in recording.deliveries if at and at <= seq), default=0)
 
 
@@ -142,7 +141,7 @@ class _Check:
     def __init__(
         self, recording: Recording, make: Callable[[], StreamConsumer], run_seconds: float
     ) -> None:
-        self.script = script_of(recording._records, tokens=True)
+        self.script = script_of(contents_of(recording).records, tokens=True)
         self._recording = recording
         self._make = make
         self._run_seconds = run_seconds
@@ -197,12 +196,15 @@ class _Check:
 
     @staticmethod
     async def _go_away(consumer: StreamConsumer, stage: Stage, fault: Fault) -> None:
-        await _feed(consumer, await stage.read(_position_of(consumer), fault.away), breaks=True)
+        sent = await stage.read(_position_of(consumer), fault.away)
+        # The cut may fall inside the last batch.
+        arrived = [delivery for delivery in sent if (delivery.seq or 0) <= fault.seq]
+        await _feed(consumer, arrived, breaks=True)
         await stage.skip_to(fault.back)
 
     def _name(self, place: int) -> str:
-        seq, what = self.script[max(place, 1) - 1]
-        return f"the tokens before seq {seq}" if isinstance(what, TokenDelta) else f"seq {seq}"
+        batch, token, step_seq = self.script[max(place, 1) - 1]
+        return f"the tokens before seq {step_seq}" if token else f"seq {batch[-1].seq}"
 
     def _failure(self, fault: Fault | None, problem: str, diff: str = "") -> ConsumerCheckError:
         occasion = "with no fault" if fault is None else f"on {fault.description}"

@@ -1,8 +1,7 @@
-"""Writing a recording into a live session, a record at a time."""
+"""Writing a recording into a live session, an atomic batch at a time."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -15,70 +14,23 @@ from harness_replay.errors import (
     SessionExistsError,
 )
 from harness_replay.events import types as ev
-from harness_replay.events.base import Event, now
-from harness_replay.events.messages import TextBlock, ThinkingBlock
+from harness_replay.events.base import now
 from harness_replay.harness import Harness
 from harness_replay.journal.backend import Envelope
 from harness_replay.journal.dialect import NATIVE
 from harness_replay.journal.encoding import CODEC_ERRORS, Encoded
 from harness_replay.journal.records import (
     CommandRecord,
-    EventRecord,
-    FenceRecord,
     Record,
     StoredRecord,
 )
-from harness_replay.session.session import Session
-
-TOKENS_PER_TEXT = 4
-
-
-class Cue(NamedTuple):
-    """The record at `seq`, or one of the tokens that lead up to it."""
-
-    seq: int
-    what: StoredRecord | ev.TokenDelta
+from harness_replay.session.session import Session, controller_of, stop_deadlines
+from harness_replay.testing.script import Batch, Cue, is_first_fence, public_event
 
 
-def public_event(record: Record) -> Event | None:
-    if isinstance(record, EventRecord) and record.event.visibility == "public":
-        return record.event
-    return None
-
-
-def script_of(records: Sequence[StoredRecord], *, tokens: bool) -> list[Cue]:
-    script: list[Cue] = []
-    for stored in records:
-        event = public_event(stored.record)
-        if tokens and isinstance(event, ev.StepDone) and event.turn_id is not None:
-            script += (Cue(stored.seq, token) for token in _tokens_of(event))
-        script.append(Cue(stored.seq, stored))
-    return script
-
-
-def _tokens_of(step: ev.StepDone) -> Iterator[ev.TokenDelta]:
-    """Tokens are never stored, so they are cut from the step's text."""
-    blocks = [b for message in step.messages if message.role == "assistant" for b in message.blocks]
-    texts: dict[ev.Channel, str] = {
-        "thinking": "".join(block.text for block in blocks if isinstance(block, ThinkingBlock)),
-        "text": "".join(block.text for block in blocks if isinstance(block, TextBlock)),
-    }
-    for channel, text in texts.items():
-        size = len(text) // TOKENS_PER_TEXT + 1
-        for offset in range(0, len(text), size):
-            yield ev.TokenDelta(
-                loop_id=step.loop_id,
-                turn_id=step.turn_id,
-                step_id=step.step_id,
-                text=text[offset : offset + size],
-                channel=channel,
-                offset=offset,
-            )
-
-
-async def start_playback(
+async def start_player(
     harness: Harness, session_id: str, script: list[Cue], *, renew_deadlines: bool = True
-) -> "Playback":
+) -> "Player":
     if await harness.store.tip(session_id):
         raise SessionExistsError.naming(session_id)
     try:
@@ -87,42 +39,37 @@ async def start_playback(
     except LeaseHeldError:
         raise SessionExistsError.naming(session_id) from None
     # Whether and when a gate expired is in the recording.
-    session._deadlines.cancel()
-    return Playback(session, script, renew_deadlines)
+    stop_deadlines(session)
+    return Player(session, script, renew_deadlines)
 
 
 class Playback:
     """A real session that a recording writes. Get one from `Recording.play`."""
 
-    def __init__(self, session: Session, script: list[Cue], renew_deadlines: bool) -> None:
-        self.session = session
-        self._control = session._control
-        self._script = script
-        self._renew_deadlines = renew_deadlines
+    def __init__(self, player: "Player") -> None:
+        self.session = player.session
+        self._player = player
         self._order = asyncio.Lock()
-        first = script[0].what
-        # Opening the session wrote a fence, which stands for the recording's first.
-        self._played = int(
-            isinstance(first, StoredRecord) and isinstance(first.record, FenceRecord)
-        )
-        self._seq = self._played
+        # The last seq that was both asked for and played.
+        self._reached = 0
 
     @property
     def seq(self) -> int:
         """The recording's seq of the last record that was played."""
-        return self._seq
+        return self._player.seq
 
     async def advance(self, to_seq: int | None = None, *, draft: bool = False) -> None:
         """Play up to a seq, by default the last. `draft` adds the tokens of the record after it.
 
-        If cancelled, it stops between two records and can be called again.
+        Records that were stored together are played together, so `seq` may end up past `to_seq`.
+        If cancelled, it stops between two such batches and can be called again.
         """
-        last = self._script[-1].seq
+        last = self._player.script[-1].batch[-1].seq
         to_seq = last if to_seq is None else checked_seq(to_seq, "to_seq")
         if to_seq > last:
             raise ValueError(f"to_seq is {to_seq}, but the recording ends at seq {last}")
-        if max(to_seq, 1) < self._seq:
-            raise ValueError(f"to_seq is {to_seq}, but seq {self._seq} is played; start anew")
+        if max(to_seq, 1) < self._reached:
+            raise ValueError(f"to_seq is {to_seq}, but seq {self.seq} is played; start anew")
         while await _tasks.result_of(_tasks.start(self._play_if_due(to_seq, draft))):
             pass
 
@@ -137,41 +84,67 @@ class Playback:
         await self.aclose()
 
     async def _play_if_due(self, to_seq: int, draft: bool) -> bool:
+        player = self._player
         async with self._order:
-            if self._played == len(self._script):
+            self._reached = max(self._reached, min(to_seq, player.seq))
+            if player.played == len(player.script):
                 return False
-            seq, what = self._script[self._played]
-            due = seq <= to_seq + (draft and isinstance(what, ev.TokenDelta))
+            cue, before = player.script[player.played], player.last_cue
+            if cue.token is not None:
+                due = cue.batch[0].seq <= to_seq + draft
+            else:
+                # The step whose draft was asked for holds its whole batch back.
+                drafting = draft and before is not None and before.step_seq > to_seq
+                due = cue.batch[0].seq <= to_seq and not drafting
             if due:
-                await self._play_next()
+                await player.play_next()
             return due
 
-    async def _play_next(self) -> None:
-        seq, what = self._script[self._played]
-        if isinstance(what, ev.TokenDelta):
-            self.session.emit(what)
+
+class Player:
+    """Plays a script into a new session, one cue at a time."""
+
+    def __init__(self, session: Session, script: list[Cue], renew_deadlines: bool) -> None:
+        self.session = session
+        self.script = script
+        self._control = controller_of(session)
+        self._renew_deadlines = renew_deadlines
+        # The number of cues played.
+        self.played = int(is_first_fence(script[0].batch[0]))
+        self.seq = self.played
+
+    @property
+    def last_cue(self) -> Cue | None:
+        return self.script[self.played - 1] if self.played else None
+
+    async def play_next(self) -> None:
+        cue = self.script[self.played]
+        if cue.token is not None:
+            self.session.emit(cue.token)
         else:
             self._control.check_open()
-            await self._control.ordered(lambda: self._write(what))
-            self._seq = seq
-        self._played += 1
+            await self._control.ordered(lambda: self._write(cue.batch))
+            self.seq = cue.batch[-1].seq
+        self.played += 1
 
-    async def _write(self, stored: StoredRecord) -> None:
-        record = self._decoded(stored)
-        if await self._was_answered_live(record):
-            return
+    async def _write(self, batch: Batch) -> None:
+        records: list[Encoded] = []
+        for stored in batch:
+            record = self._decoded(stored)
+            if not await self._was_answered_live(record):
+                records.append(self._encoded(stored, record))
+        if records:
+            await self._control.writer.submit(records)
+
+    def _encoded(self, stored: StoredRecord, record: Record) -> Encoded:
         event = public_event(record)
         if self._renew_deadlines and isinstance(event, ev.GateOpened) and event.gate.deadline:
             # Or a test would pass on the day of the recording and fail ever after.
             deadline = now() + (event.gate.deadline - event.created_at)
-            await self._control.commit(
-                [replace(event, gate=replace(event.gate, deadline=deadline))]
-            )
-        else:
-            # The stored bytes, so that types which the harness keeps as unknown are played too.
-            await self._control.writer.submit(
-                [Encoded(stored.kind, stored.id, stored.body, record)]
-            )
+            renewed = replace(event, gate=replace(event.gate, deadline=deadline))
+            return self._control.encoder.record(renewed)
+        # The stored bytes, so that types which the harness keeps as unknown are played too.
+        return Encoded(stored.kind, stored.id, stored.body, record)
 
     def _decoded(self, stored: StoredRecord) -> Record:
         """With the classes of the harness that plays it, as its own replay would."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import BinaryIO, Literal, Self
+from typing import BinaryIO, Literal, NamedTuple, Self
 
 from harness_replay._ids import Id, checked_seq, session_id_text
 from harness_replay._tasks import Opening
@@ -14,12 +14,8 @@ from harness_replay.journal.records import EventRecord, StoredRecord
 from harness_replay.limits import Limits
 from harness_replay.operations import import_session
 from harness_replay.operations.source import native_backend, not_found
-from harness_replay.testing.playback import Playback, script_of, start_playback
-
-
-def _check_harness(harness: object) -> None:
-    if not isinstance(harness, Harness):
-        raise TypeError(f"expected a Harness from connect(), not {type(harness).__name__}")
+from harness_replay.testing.playback import Playback, start_player
+from harness_replay.testing.script import script_of
 
 
 class Recording:
@@ -56,7 +52,6 @@ class Recording:
     async def capture(cls, harness: Harness, session_id: Id) -> Self:
         """Read a session up to its tip. Cancelling this changes nothing."""
         session_id = session_id_text(session_id)
-        _check_harness(harness)
         native_backend(journals_of(harness))  # Go's records could not be played back.
         async with journals_of(harness).stored(session_id) as cursor:
             records = [stored async for stored in cursor]
@@ -66,7 +61,7 @@ class Recording:
 
     def transcript(self, at_seq: int | None = None) -> Transcript:
         """A new transcript, as it was when `at_seq` was the last record. By default, at the end."""
-        last = self.last_seq if at_seq is None else self._known_seq(at_seq, "at_seq")
+        last = self.last_seq if at_seq is None else known_seq(self, at_seq, "at_seq")
         return Transcript(delivery for delivery in self.deliveries if (delivery.seq or 0) <= last)
 
     def open_gates(self, at_seq: int | None = None) -> list[Gate]:
@@ -75,11 +70,28 @@ class Recording:
 
     def play(self, harness: Harness, *, tokens: bool = True) -> Opening[Playback]:
         """Start a new session with this one's id, to which `Playback.advance` adds its records."""
-        _check_harness(harness)
+        journals_of(harness)  # Refuses anything but a harness.
         script = script_of(self._records, tokens=tokens)
-        return Opening(lambda: start_playback(harness, self.session_id, script))
 
-    def _known_seq(self, seq: int, name: str) -> int:
-        if checked_seq(seq, name) > self.last_seq:
-            raise ValueError(f"{name} is {seq}, but the recording ends at seq {self.last_seq}")
-        return seq
+        async def start() -> Playback:
+            return Playback(await start_player(harness, self.session_id, script))
+
+        return Opening(start)
+
+
+class Contents(NamedTuple):
+    """What it takes to play a recording in a harness like the one that it came from."""
+
+    records: list[StoredRecord]
+    classes: Iterable[type[Event]]
+    limits: Limits
+
+
+def contents_of(recording: Recording) -> Contents:
+    return Contents(recording._records, recording._classes, recording._limits)
+
+
+def known_seq(recording: Recording, seq: int, name: str) -> int:
+    if checked_seq(seq, name) > recording.last_seq:
+        raise ValueError(f"{name} is {seq}, but the recording ends at seq {recording.last_seq}")
+    return seq

@@ -16,7 +16,7 @@ def ids(deliveries):
 
 async def test_every_record_lands_at_its_own_seq(recording, harness):
     async with recording.play(harness) as playback:
-        for seq in range(1, recording.last_seq + 1):
+        for seq in (stored.seq for stored in recording._records if stored.end):
             await playback.advance(seq)
             assert playback.seq == playback.session.last_seq == seq
             assert playback.session.open_gates == await harness.open_gates()
