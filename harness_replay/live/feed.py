@@ -1,5 +1,6 @@
 """One session's live events in one harness, whoever writes them. All its watchers share it."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ class Feed:
         self._request_drafts = request_drafts
         self.hub = Hub(session_id, journals.limits)
         self.state = SessionState()
+        # `state` belongs to a writer in this harness, and only that writer may change it.
+        self._borrows_state = False
         self.watchers = 0
         self.loaded = False
         self._early: deque[_Early] = deque(maxlen=journals.limits.subscriber_events)
@@ -67,14 +70,23 @@ class Feed:
         self.hub.close(error)
         self._progress.ring()
 
+    def accept_written(self, records: Sequence[Committed], state: SessionState) -> None:
+        """Take records that a writer in this harness has just folded into its `state`."""
+        if self.loaded and records[0].seq == self.hub.tip + 1:
+            self.state, self._borrows_state = state, True
+        self.accept(records)
+
     def accept(self, records: Sequence[Committed]) -> None:
-        """Take durable records. A writer in this harness calls it, to spare the read."""
-        if not self.loaded or records[0].seq > self.state.seq + 1:
+        """Take durable records, and fold those that are not folded yet."""
+        if not self.loaded or records[0].seq > self.hub.tip + 1:
             self.wake()
             return
+        if self._borrows_state and records[-1].seq > self.state.seq:
+            self.state, self._borrows_state = copy.deepcopy(self.state), False
         run: list[Committed] = []
-        for committed in records[self.state.seq + 1 - records[0].seq :]:
-            self.state.apply(committed.record, committed.seq)
+        for committed in records[self.hub.tip + 1 - records[0].seq :]:
+            if committed.seq > self.state.seq:
+                self.state.apply(committed.record, committed.seq)
             run.append(committed)
             if self._early and self._early[0].after <= self.state.head:
                 self.hub.publish(run)
@@ -147,7 +159,7 @@ class Feed:
         self._progress.ring()
 
     async def _read(self) -> None:
-        first = self.state.seq + 1
+        first = self.hub.tip + 1
         async with self._journals.records(self._session_id, first, opaque=["internal"]) as cursor:
             while records := await take_slice(cursor):
                 size = slice_bytes(cursor) // len(records)

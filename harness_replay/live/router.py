@@ -9,6 +9,7 @@ from harness_replay import _tasks
 from harness_replay._tasks import log
 from harness_replay.errors import HarnessError, StoreClosedError
 from harness_replay.events.base import Event
+from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed
 from harness_replay.live import signals
@@ -19,6 +20,9 @@ from harness_replay.live.hub import Hub
 class LocalWriter(Protocol):
     @property
     def hub(self) -> Hub: ...
+
+    @property
+    def state(self) -> SessionState: ...
 
     def check_inbox(self) -> None: ...
 
@@ -69,7 +73,12 @@ class Router:
 
     def committed(self, session_id: str, records: Sequence[Committed]) -> None:
         if feed := self._feeds.get(session_id):
-            feed.accept(records)
+            writer = self._writers.get(session_id)
+            # A deposed writer's last commit can come after its successor has taken its place.
+            if writer is not None and writer.state.seq == records[-1].seq:
+                feed.accept_written(records, writer.state)
+            else:
+                feed.accept(records)
         if self._relay.has_audience(session_id):
             self._relay.send(session_id, signals.WAKE)
 

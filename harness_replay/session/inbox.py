@@ -85,6 +85,10 @@ class Inbox:
     def hub(self) -> Hub:
         return self._control.hub
 
+    @property
+    def state(self) -> SessionState:
+        return self._control.state
+
     async def finish_write(self) -> None:
         await self._control.writer.finish_write()
 
