@@ -185,3 +185,14 @@ async def test_cancelling_reads_amid_repairs_loses_and_repeats_nothing(harness, 
     await session.aclose()
     assert seen + await collect(stream) == await history(harness)
     assert len(spy.opened_at) > 2
+
+
+async def test_a_slow_streams_tokens_do_not_reopen_a_finished_step(session):
+    adapter = hr.Adapter.new(session)
+    fast, slow = adapter.subscribe(), adapter.subscribe()
+    async with session.turn("hi") as turn:
+        turn.delta("Hello.")
+        await turn.step()
+        await take(fast, 3)
+        [_, (token, _)] = await take(slow, 2)
+        assert (token.text, adapter.transcript.turns[0].draft) == ("Hello.", "")

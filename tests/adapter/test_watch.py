@@ -91,3 +91,16 @@ async def test_another_harness_reads_the_journal_once_for_all_watchers(shared_ta
     streams = [await watcher.watch("chat").__aenter__() for _ in range(20)]
     await session.publish(Note())
     assert len({id((await anext(stream)).event) for stream in streams}) == 1
+
+
+async def test_none_starts_at_the_tip_when_other_watchers_lag(shared_target, connect, monkeypatch):
+    writer, reader = await connect(shared_target), await connect(shared_target, poll_seconds=3600)
+    monkeypatch.setattr(writer._journals.reader.relay, "send", lambda *args: None)
+    async with writer.session("chat") as session, reader.watch("chat") as lagging:
+        await session.publish(Note(text="old"))
+        async with reader.watch("chat", None) as stream:
+            await session.aclose()
+            async with reader.session("chat") as local:
+                await local.publish(Note(text="new"))
+            assert texts(await take(stream, 1)) == ["new"]
+        assert texts(await take(lagging, 2)) == ["old", "new"]

@@ -186,3 +186,45 @@ async def test_a_turn_inherits_nothing_from_the_request_that_began_it(serve, mem
     await start(client, "hi")
     await until_type(client, "TurnDone")
     assert (await memory.transcript("chat")).messages()[-1].text == "nobody"
+
+
+async def test_a_turn_makes_no_room_while_its_tool_runs_beside_a_question(serve, memory):
+    running, finish = asyncio.Event(), asyncio.Event()
+
+    async def tool():
+        running.set()
+        await finish.wait()
+
+    async def busy(turn):
+        if turn.prompt == "work":
+            await turn.open_gate("k", "Go?")
+            await turn.once("tool", tool)
+            await turn.ask("k", "Go?")
+
+    client = await serve(memory, agent=busy, running_turns=1)
+    await start(client, "work")
+    await running.wait()
+    assert (await start(client, "other", "second")).status_code == 503
+    finish.set()
+    await until_type(client, "ToolFinished")
+    assert (await start(client, "other", "second")).status_code == 202
+    assert await statuses(memory) == ["paused"]
+
+
+async def test_a_turn_that_is_answered_as_it_pauses_goes_on_at_once(serve, memory):
+    """First as a new turn, then as a resumed one. No search for ready turns comes to help."""
+    keys, asked, answered = ["second", "first"], asyncio.Queue(), asyncio.Queue()
+
+    async def pausing(turn):
+        if keys:
+            asked.put_nowait(await turn.open_gate(keys.pop(), "Go?"))
+            await answered.get()
+
+    client = await serve(memory, agent=pausing, resume_seconds=NEVER)
+    await start(client, "hi")
+    async with asyncio.timeout(10):
+        for _ in range(2):
+            await memory.answer("chat", (await asked.get()).id, "approve")
+            answered.put_nowait(None)
+        frames = await until_type(client, "TurnDone")
+    assert [frame.type for frame in frames].count("TurnResumed") == 2
