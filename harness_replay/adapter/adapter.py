@@ -8,12 +8,18 @@ from typing import Self
 from harness_replay import _tasks
 from harness_replay._ids import Id
 from harness_replay.adapter.repair import Repair
-from harness_replay.adapter.stream import EventStream, Fold, ReplayOpener, replay_gap
+from harness_replay.adapter.stream import EventStream, Fold, ReplayOpener, end_stream, replay_gap
 from harness_replay.errors import SessionClosedError
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
 from harness_replay.events.types import Gate, GateResolved
-from harness_replay.live.hub import ITEMS_PER_CHECKPOINT, EventFilter, Subscription
+from harness_replay.live.hub import (
+    ITEMS_PER_CHECKPOINT,
+    EventFilter,
+    Subscription,
+    origin_of,
+    unsubscribe,
+)
 from harness_replay.session.session import Session
 
 
@@ -30,7 +36,7 @@ class _Streams:
 
     def release(self, stream: EventStream) -> None:
         if unused := self.open.pop(stream):
-            unused._close()
+            unsubscribe(unused)
 
 
 class Adapter:
@@ -50,7 +56,7 @@ class Adapter:
         self._closing: asyncio.Task[None] | None = None
         # Opened now, so that the first stream misses nothing however late it comes.
         self._first: Subscription | None = session.subscribe()
-        self._start = self._first._head
+        self._start = origin_of(self._first).head
 
     @classmethod
     def new(cls, session: Session) -> Self:
@@ -128,7 +134,7 @@ class Adapter:
         if self._closing is None:
             self._drop_first()
             for stream in list(self._streams.open):
-                stream._end(None)
+                end_stream(stream, None)
             self._closing = _tasks.start(self._close())
         await _tasks.cleanup(self._closing)
 
@@ -144,7 +150,7 @@ class Adapter:
 
     def _drop_first(self) -> None:
         if self._first is not None:
-            self._first._close()
+            unsubscribe(self._first)
             self._first = None
 
     async def _extend_backlog(self, part: list[Delivery]) -> None:

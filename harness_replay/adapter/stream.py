@@ -20,7 +20,17 @@ from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
 from harness_replay.journal.cursor import EventCursor, take_slice
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
-from harness_replay.live.hub import ITEMS_PER_CHECKPOINT, EventFilter, Subscription, loss_error
+from harness_replay.live.hub import (
+    ITEMS_PER_CHECKPOINT,
+    EventFilter,
+    Subscription,
+    is_lost,
+    loss_error,
+    origin_of,
+    passes,
+    take_queued,
+    unsubscribe,
+)
 
 
 class _Cursor(Protocol):
@@ -205,9 +215,9 @@ class EventStream:
         if self._child is not None:
             self._child.cancel()
         if self._subscription is not None:
-            self._subscription._close()
+            unsubscribe(self._subscription)
             if self._waiters:
-                self._subscription._hub.bell.ring()
+                origin_of(self._subscription).hub.bell.ring()
         self._changed.ring()
         self._source.release(self)
 
@@ -218,12 +228,12 @@ class EventStream:
         while self._until_checkpoint > 0:
             if self._due:
                 delivery = self._take_due()
-                if self._filter is None or self._filter._passes(delivery):
+                if self._filter is None or passes(self._filter, delivery):
                     return delivery
                 continue
             if self._subscription is None or self._child is not None:
                 return None
-            if (item := self._subscription._take()) is None:
+            if (item := take_queued(self._subscription)) is None:
                 return None
             if (unseen := self._repair.live(item)) is None:
                 self._start_repair()
@@ -256,12 +266,13 @@ class EventStream:
             return self._changed
         subscription = self._subscription
         if self._error is None and not self._ended:
-            if subscription is None or subscription._lost:
+            if subscription is None or is_lost(subscription):
                 self._start_repair()
                 return self._changed
-            if not subscription._hub.closed:
-                return subscription._hub.bell
-            self._end(subscription._hub.error)
+            hub = origin_of(subscription).hub
+            if not hub.closed:
+                return hub.bell
+            self._end(hub.error)
         if self._error is not None:
             raise self._error.with_traceback(None)
         raise StopAsyncIteration
@@ -275,7 +286,7 @@ class EventStream:
                 self._session_id,
                 self._repair.position,
             )
-            self._subscription._close()
+            unsubscribe(self._subscription)
             self._subscription = None
         self._child = anyio.CancelScope()
         self._repaired = False
@@ -302,20 +313,21 @@ class EventStream:
         if not self._ended:
             self._error = error
             if self._subscription is not None:
-                self._subscription._close()
+                unsubscribe(self._subscription)
 
     async def _subscribe_then_replay(self) -> None:
         subscription = await self._source.subscribe(self)
         if self._ended:
-            subscription._close()
+            unsubscribe(subscription)
             return
         self._subscription = subscription
         self._changed.ring()
+        hub, head, tip = origin_of(subscription)
         if self._from_tip:
-            self._from_tip, self._repair.position = False, subscription._head
-        if subscription._hub.error is not None and self._repair.position > subscription._tip:
-            raise subscription._hub.error
-        self._repair.subscribed(subscription._head, subscription._tip)
+            self._from_tip, self._repair.position = False, head
+        if hub.error is not None and self._repair.position > tip:
+            raise hub.error
+        self._repair.subscribed(head, tip)
         if self._repair.replaying:
             if self._opener is None:
                 raise loss_error(self._session_id)
@@ -328,3 +340,19 @@ class EventStream:
         self._changed.ring()
         while self._due and self._repair.replaying:
             await self._changed.wait()
+
+
+# What a stream's owner needs of it, and a user does not.
+
+
+def place_of(stream: EventStream) -> tuple[str, int | None]:
+    """Its session, and the last seq that it has forwarded. None means wherever the tip is."""
+    return stream._session_id, None if stream._from_tip else stream._repair.position  # noqa: SLF001
+
+
+def is_repairing(stream: EventStream) -> bool:
+    return stream._child is not None  # noqa: SLF001
+
+
+def end_stream(stream: EventStream, error: HarnessError | None) -> None:
+    stream._end(error)  # noqa: SLF001

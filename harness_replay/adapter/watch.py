@@ -1,7 +1,13 @@
 """The streams behind `Harness.watch`."""
 
 from harness_replay import _tasks
-from harness_replay.adapter.stream import EventStream, ReplayOpener
+from harness_replay.adapter.stream import (
+    EventStream,
+    ReplayOpener,
+    end_stream,
+    is_repairing,
+    place_of,
+)
 from harness_replay.errors import HarnessError
 from harness_replay.events.types import Gate
 from harness_replay.live.feed import Feed
@@ -27,14 +33,15 @@ class Watches:
     async def subscribe(self, stream: EventStream) -> Subscription:
         if self._refusal is not None:
             raise self._refusal
+        session_id, position = place_of(stream)
         if stream not in self._feeds:
-            self._feeds[stream] = self._router.join_feed(stream._session_id)
+            self._feeds[stream] = self._router.join_feed(session_id)
         feed = self._feeds[stream]
         await feed.wait_until_loaded()
         # The reader may have its position from another process, which saw further than we have.
-        if stream._repair.position > feed.hub.tip:
-            await self._router.finish_write(stream._session_id)
-        if stream._from_tip or stream._repair.position > feed.hub.tip:
+        if position is not None and position > feed.hub.tip:
+            await self._router.finish_write(session_id)
+        if position is None or position > feed.hub.tip:
             await feed.refresh()
         return feed.hub.subscribe()
 
@@ -45,13 +52,13 @@ class Watches:
 
     def release(self, stream: EventStream) -> None:
         if feed := self._feeds.pop(stream, None):
-            self._router.leave_feed(stream._session_id, feed)
+            self._router.leave_feed(place_of(stream)[0], feed)
 
     async def aclose(self, error: HarnessError) -> None:
         """Readers get what is queued for them and then the error, never a clean end."""
         self._refusal = error
         for stream in list(self._feeds):
-            if stream._child is not None:
-                stream._end(error)
+            if is_repairing(stream):
+                end_stream(stream, error)
         await self._router.aclose(error)
         await self._host.join()

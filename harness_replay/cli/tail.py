@@ -25,6 +25,7 @@ from harness_replay.events.drafts import (
     ends_draft,
     unseen_part,
 )
+from harness_replay.harness import journals_of
 
 RECENT_RECORDS = 100
 
@@ -59,7 +60,7 @@ async def tail(
     async with open_store(store, None if wait else session, write=recover) as harness:
         if first is None:
             # Not `store.tip`, which would raise at a damaged end before the intact events show.
-            first = (await harness._journals.reader.snapshot(session)).tip - RECENT_RECORDS + 1
+            first = (await journals_of(harness).reader.snapshot(session)).tip - RECENT_RECORDS + 1
         async with harness.watch(session, after=max(first - 1, 0)) as stream:
             async for delivery in stream:
                 if loop is None or delivery.event.loop_id in (None, loop):

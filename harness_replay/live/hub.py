@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio.lowlevel
 import msgspec
@@ -35,13 +35,17 @@ class EventFilter:
         self.loops = _loop_set(loops)
         self.ephemeral_loops = _loop_set(ephemeral_loops)
 
-    def _passes(self, delivery: Delivery) -> bool:
-        loops = self.ephemeral_loops if delivery.seq is None else self.loops
-        return loops is None or delivery.event.loop_id is None or delivery.event.loop_id in loops
 
-    def _narrow(self, item: "Queued") -> "Queued":
-        passing = list(filter(self._passes, item.deliveries))
-        return Queued(passing, item.after, item.size * len(passing) // len(item.deliveries))
+def passes(event_filter: EventFilter | None, delivery: Delivery) -> bool:
+    if event_filter is None:
+        return True
+    loops = event_filter.ephemeral_loops if delivery.seq is None else event_filter.loops
+    return loops is None or delivery.event.loop_id is None or delivery.event.loop_id in loops
+
+
+def _narrow(event_filter: EventFilter, item: "Queued") -> "Queued":
+    passing = [delivery for delivery in item.deliveries if passes(event_filter, delivery)]
+    return Queued(passing, item.after, item.size * len(passing) // len(item.deliveries))
 
 
 def _loop_set(loops: Iterable[Id] | None) -> frozenset[str] | None:
@@ -185,6 +189,14 @@ class Hub:
                 del self._drafts[key]
 
 
+class Origin(NamedTuple):
+    """A subscription's hub, with its head and tip when the subscription began."""
+
+    hub: Hub
+    head: int
+    tip: int
+
+
 class Subscription:
     """Live deliveries, with no repair: a reader that falls too far behind is cut off.
 
@@ -197,8 +209,7 @@ class Subscription:
         self._filter = event_filter
         self._max_events = hub.limits.subscriber_events
         self._max_bytes = hub.limits.subscriber_bytes
-        self._head = hub.head
-        self._tip = hub.tip
+        self._origin = Origin(hub, hub.head, hub.tip)
         self._queue: deque[Queued] = deque()
         self._events = self._bytes = 0
         self._ready: deque[Delivery] = deque()
@@ -270,7 +281,7 @@ class Subscription:
         self._missed_tokens = False
         for draft in self._hub.drafts():
             delivery, chars = Delivery(draft, None), len(draft.text)
-            if self._filter is None or self._filter._passes(delivery):
+            if passes(self._filter, delivery):
                 self._queue.append(
                     Queued([delivery], self._hub.head, chars, draft_key(draft), 0, chars)
                 )
@@ -279,7 +290,7 @@ class Subscription:
                 self._holds_ephemeral = True
 
     def _offer_ephemeral(self, item: Queued) -> None:
-        if self._filter is not None and not self._filter._passes(item.deliveries[0]):
+        if self._filter is not None and not passes(self._filter, item.deliveries[0]):
             return
         events, size = self._events + len(item.deliveries), self._bytes + item.size
         if self._queue and (size > self._max_bytes or events > self._max_events):
@@ -291,7 +302,8 @@ class Subscription:
     def _offer_durable(self, items: list[Queued], events: int, size: int) -> bool:
         """False if this subscriber is lost."""
         if self._filter is not None:
-            items = [item for item in map(self._filter._narrow, items) if item.deliveries]
+            narrowed = (_narrow(self._filter, item) for item in items)
+            items = [item for item in narrowed if item.deliveries]
             events, size = _weigh(items)
         if self._holds_ephemeral and not self._has_room(events, size):
             self._queue = deque(item for item in self._queue if item.is_durable)
@@ -309,6 +321,26 @@ class Subscription:
         if not self._queue or not events:
             return True
         return self._events + events <= self._max_events and self._bytes + size <= self._max_bytes
+
+
+# What a repairing stream needs of a subscription, and a user does not.
+
+
+def origin_of(subscription: Subscription) -> Origin:
+    return subscription._origin
+
+
+def take_queued(subscription: Subscription) -> Queued | None:
+    return subscription._take()
+
+
+def is_lost(subscription: Subscription) -> bool:
+    return subscription._lost
+
+
+def unsubscribe(subscription: Subscription) -> None:
+    """Close it without waking the hub's readers."""
+    subscription._close()
 
 
 def loss_error(session_id: str) -> SubscriptionLossError:

@@ -88,7 +88,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(recording: Recording) -> Contents:
-    return Contents(recording._records, recording._classes, recording._limits)
+    return Contents(recording._records, recording._classes, recording._limits)  # noqa: SLF001
 
 
 def known_seq(recording: Recording, seq: int, name: str) -> int:

@@ -79,5 +79,7 @@ async def _read_body(request: Request, max_bytes: int) -> bytes:
                 raise too_large
     except ClientDisconnect:
         raise bad_request("the body ended early") from None
-    request._body = bytes(body)  # As `Request.body` does, so that `authorize` can read it too.
-    return request._body
+    whole = bytes(body)
+    # As Starlette's `Request.body` does, so that `authorize` can read it too.
+    request._body = whole  # noqa: SLF001
+    return whole

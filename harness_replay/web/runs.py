@@ -29,7 +29,7 @@ from harness_replay.journal.records import EventRecord
 from harness_replay.journal.state import OpenTurn, load_state
 from harness_replay.session import keys
 from harness_replay.session.listing import ResumableTurn
-from harness_replay.session.session import Session
+from harness_replay.session.session import Session, controller_of
 from harness_replay.session.turn import Turn
 from harness_replay.web.limits import WebLimits
 from harness_replay.web.problems import Refusal, shutting_down
@@ -277,7 +277,7 @@ def _refuse_if_pending(begun: asyncio.Future[bool]) -> None:
 
 
 def _only_waits(session: Session) -> bool:
-    turns = session._control.state.turns.values()
+    turns = controller_of(session).state.turns.values()
     asking = any(gate.turn_id for gate in session.open_gates)
     return asking and not any(turn.running_tools for turn in turns)
 

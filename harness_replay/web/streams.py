@@ -212,5 +212,5 @@ def response_among(
 ) -> EventStreamResponse:
     """One of an app's own streams: closing the app ends those, and no others."""
     response = EventStreamResponse(harness, session_id, limits=limits)
-    response._streams = streams
+    response._streams = streams  # noqa: SLF001
     return response
