@@ -51,7 +51,9 @@ from harness_replay.events.messages import (
     ToolCallBlock,
     ToolResultBlock,
 )
-from harness_replay.events.transcript import ToolCall, Transcript, TranscriptTurn
+from harness_replay.events.tool_calls import ToolCall
+from harness_replay.events.transcript import Transcript
+from harness_replay.events.turns import TranscriptTurn
 from harness_replay.events.types import (
     DraftDiscarded,
     Gate,

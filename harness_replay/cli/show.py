@@ -18,7 +18,8 @@ from harness_replay.errors import ReplayError
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
 from harness_replay.events.outline import Outline
-from harness_replay.events.transcript import Transcript, TranscriptTurn
+from harness_replay.events.transcript import Transcript
+from harness_replay.events.turns import TranscriptTurn, TurnNode
 from harness_replay.events.types import GateOpened
 
 
@@ -64,12 +65,13 @@ def _print_turns(screen: Screen, outline: Outline, wording: Wording) -> None:
     after_turn = False
     while pending:
         part, depth = pending.pop()
-        if isinstance(part, TranscriptTurn):
-            numbers[part.loop_id] += 1
+        if isinstance(part, TurnNode):
+            turn = part.turn
+            numbers[turn.loop_id] += 1
             if depth < 0:
                 screen.gap()
-            title = f"{'Turn' if depth < 0 else 'Sub-agent turn'} {numbers[part.loop_id]}"
-            screen.heading(title, _details(part, transcript), depth + 1)
+            title = f"{'Turn' if depth < 0 else 'Sub-agent turn'} {numbers[turn.loop_id]}"
+            screen.heading(title, _details(turn, transcript), depth + 1)
             pending += [(inner, depth + 1) for inner in reversed(outline.inside(part))]
             after_turn = True
             continue

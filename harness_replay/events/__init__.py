@@ -1,1 +1,1 @@
-"""What happened in a session: types, the registry and the transcript fold. No I/O."""
+"""What happened in a session: types, the registry and the state machine that folds them. No I/O."""

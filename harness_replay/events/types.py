@@ -8,12 +8,12 @@ from harness_replay.events.base import EphemeralEvent, Event, Instant, Visibilit
 from harness_replay.events.messages import Message
 
 MAIN_LOOP = "main"
-APPROVE_OR_DENY = ("approve", "deny")
+APPROVE, DENY = APPROVE_OR_DENY = ("approve", "deny")
 # A gate that offers this action is a free question, and takes the answer as `text`.
 FREE_ANSWER = "answer"
 
 Channel = Literal["text", "thinking"]
-Outcome = Literal["done", "failed", "unknown"]
+ToolEnding = Literal["done", "failed", "unknown"]
 Resolution = Literal["answered", "expired", "interrupted", "abandoned"]
 
 
@@ -47,6 +47,9 @@ class TurnResumed(Event, frozen=True, kw_only=True):
 
 class TurnPaused(Event, frozen=True, kw_only=True):
     """No code runs the turn, and it can be resumed."""
+
+    # The gates whose approval the turn's code had read when it chose to stop here.
+    approvals_read: list[str] = []
 
 
 class TurnDone(Event, frozen=True, kw_only=True):
@@ -88,7 +91,7 @@ class ToolFinished(Event, frozen=True, kw_only=True):
     """A later one for the same key can replace the outcome "unknown"."""
 
     key: str
-    outcome: Outcome
+    outcome: ToolEnding
     tool_call_id: str | None = None
 
 
@@ -120,6 +123,11 @@ class GateResolved(Event, frozen=True, kw_only=True):
     by: str | None = None
     reason: Resolution = "answered"
     answer_id: str | None = None
+
+    @property
+    def approved(self) -> bool:
+        """Whether the answer was "approve". No other action, and no lack of one, is approval."""
+        return self.action == APPROVE
 
 
 class InternalNote(Event, frozen=True, kw_only=True):

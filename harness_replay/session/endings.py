@@ -6,7 +6,8 @@ from typing import Literal
 
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
-from harness_replay.journal.state import OpenTurn, SessionState
+from harness_replay.events.open_turns import OpenTurn
+from harness_replay.journal.state import SessionState
 from harness_replay.session import keys
 
 Reason = Literal["interrupted", "cancelled", "abandoned", "crashed"]

@@ -10,10 +10,11 @@ import msgspec
 from harness_replay._tasks import log
 from harness_replay.errors import ReplayError, SessionDeletedError, is_transient
 from harness_replay.events.base import now
+from harness_replay.events.open_turns import is_overdue
 from harness_replay.events.types import Gate
 from harness_replay.journal import catalog
 from harness_replay.journal.backend import SessionStat
-from harness_replay.journal.state import SessionState, is_overdue
+from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 
 Condition = Literal["idle", "running", "waiting", "ready", "stuck", "damaged"]

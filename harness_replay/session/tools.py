@@ -83,7 +83,7 @@ class ToolRun:
             topic=OUTCOME_TOPIC,
             data={"key": self._key, **outcome._asdict()},
         )
-        status: ev.Outcome = "done" if outcome.error is None else "failed"
+        status: ev.ToolEnding = "done" if outcome.error is None else "failed"
         await self._control.commit([note, _finished(started, status)])
 
     async def give_up(self, started: ev.ToolStarted) -> None:
@@ -132,7 +132,7 @@ class ToolRun:
             ) from error
 
 
-def _finished(started: ev.ToolStarted, outcome: ev.Outcome) -> ev.ToolFinished:
+def _finished(started: ev.ToolStarted, outcome: ev.ToolEnding) -> ev.ToolFinished:
     return ev.ToolFinished(
         loop_id=started.loop_id,
         turn_id=started.turn_id,

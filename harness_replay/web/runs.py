@@ -24,9 +24,10 @@ from harness_replay.errors import (
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
+from harness_replay.events.open_turns import OpenTurn
 from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.records import EventRecord
-from harness_replay.journal.state import OpenTurn, load_state
+from harness_replay.journal.state import load_state
 from harness_replay.session import keys
 from harness_replay.session.listing import ResumableTurn
 from harness_replay.session.session import Session, controller_of

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -10,7 +10,8 @@ from harness_replay.events import messages as blocks
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event, UnknownEvent, event_body
 from harness_replay.events.outline import Outline, Part
-from harness_replay.events.transcript import ToolCall, ToolStatus, TranscriptTurn
+from harness_replay.events.tool_calls import ToolCall
+from harness_replay.events.turns import TurnMachine, TurnNode
 from harness_replay.journal.encoding import to_json
 from harness_replay.limits import KIB
 
@@ -57,34 +58,28 @@ class ViewerItems:
     def __init__(self, deliveries: list[Delivery]) -> None:
         self._outline = Outline()
         self._seqs: dict[int, int | None] = {}
-        self._answers: dict[str, ev.GateResolved] = {}
         self._opened: set[str] = set()
-        self._started: set[str | None] = set()
         for delivery in deliveries:
             self._outline.add(delivery)
             event = delivery.event
             self._seqs[id(event)] = delivery.seq
             if isinstance(event, ev.StepDone):
                 self._seqs.update((id(message), delivery.seq) for message in event.messages)
-            elif isinstance(event, ev.TurnStarted):
-                self._started.add(event.turn_id)
             elif isinstance(event, ev.GateOpened):
                 self._opened.add(event.gate.id)
-            elif isinstance(event, ev.GateResolved):
-                self._answers[event.gate_id] = event
 
     @property
     def open_gates(self) -> Mapping[str, ev.Gate]:
         return self._outline.transcript.open_gates
 
     def items(self) -> list[ViewerItem]:
-        return self._items(self._outline.top(), TranscriptTurn(None, None), 0)
+        return self._items(self._outline.top(), None, 0)
 
-    def _items(self, parts: list[Part], turn: TranscriptTurn, depth: int) -> list[ViewerItem]:
-        calls = _Calls(turn)
+    def _items(self, parts: list[Part], node: TurnNode | None, depth: int) -> list[ViewerItem]:
+        calls = _Calls(self._outline.machine, node)
         items: list[ViewerItem] = []
         for part in parts:
-            if isinstance(part, TranscriptTurn):
+            if isinstance(part, TurnNode):
                 items.append(self._turn(part, depth))
                 continue
             seq = self._seqs[id(part)]
@@ -95,11 +90,12 @@ class ViewerItems:
             items += ({"key": f"{key}.{n}", "seq": seq, **item} for n, item in enumerate(found))
         return items
 
-    def _turn(self, turn: TranscriptTurn, depth: int) -> ViewerItem:
+    def _turn(self, node: TurnNode, depth: int) -> ViewerItem:
+        turn = node.turn
         loop = self._outline.transcript.loops.get(turn.loop_id or "")
         first = turn.events[0] if turn.events else None
-        began = turn.id in self._started
-        parts = self._outline.inside(turn) if depth < _MAX_DEPTH else []
+        began = node.started is not None
+        parts = self._outline.inside(node) if depth < _MAX_DEPTH else []
         return {
             "kind": "turn",
             "key": f"turn.{turn.id or (first and first.event_id)}",
@@ -109,7 +105,7 @@ class ViewerItems:
             "at": first and first.created_at,
             "continued": turn.id is not None and not began,
             "retracted": began and not isinstance(first, ev.TurnStarted),
-            "items": self._items(parts, turn, depth + 1),
+            "items": self._items(parts, node, depth + 1),
         }
 
     def _of_event(self, event: Event, calls: "_Calls") -> Iterator[ViewerItem]:
@@ -124,7 +120,7 @@ class ViewerItems:
             case ev.ToolStarted():
                 yield from calls.started(event)
             case ev.GateOpened():
-                answer = self._answers.get(event.gate.id)
+                answer = self._outline.machine.answers.get(event.gate.id)
                 yield {"kind": "gate", "gate": event.gate, "answer": answer}
             case ev.GateResolved() if event.gate_id not in self._opened:
                 yield _note(f"An earlier gate was closed: {event.action or event.reason}.")
@@ -171,22 +167,32 @@ def _note(text: str, tone: str = "") -> ViewerItem:
 class _Calls:
     """Shows each of a turn's tool calls once, where it first appears, with what came of it."""
 
-    def __init__(self, turn: TranscriptTurn) -> None:
-        self._turn = turn
-        self._by_key = {call.key: call for call in turn.tool_calls}
-        self._results = {id(call.result) for call in turn.tool_calls}
+    def __init__(self, machine: TurnMachine, node: TurnNode | None) -> None:
+        self._machine = machine
+        self._node = node
+        self._own = {id(call) for call in node.turn.tool_calls} if node else set()
+        self._by_block = {
+            id(block): call.call
+            for event in (node.turn.events if node else ())
+            for added in machine.added_by(event)
+            for block, call in added.blocks
+            if call is not None
+        }
         self._shown: set[int] = set()
 
     def requested(self, block: blocks.ToolCallBlock) -> Iterator[ViewerItem]:
-        return self._once(self._turn._calls_by_block.get(id(block)))
+        return self._once(self._by_block.get(id(block)))
 
     def started(self, event: ev.ToolStarted) -> Iterator[ViewerItem]:
-        return self._once(self._by_key.get(event.key))
+        call = self._node and self._machine.call_with_key(self._node, event.key)
+        return self._once(call.call if call else None)
 
     def answered(self, block: blocks.ToolResultBlock) -> Iterator[ViewerItem]:
-        if id(block) not in self._results:  # Its call is in another turn, or before the window.
-            status: ToolStatus = "failed" if block.is_error else "done"
-            yield _tool(ToolCall(block.tool_call_id, block.tool_call_id, None, status, block))
+        # Its call may be in another turn, or before the window.
+        if id(self._by_block.get(id(block))) not in self._own:
+            state: Literal["done", "failed"] = "failed" if block.is_error else "done"
+            name = block.tool_call_id
+            yield _tool(ToolCall(name, name, status=state, result=block, state=state))
 
     def _once(self, call: ToolCall | None) -> Iterator[ViewerItem]:
         if call is not None and id(call) not in self._shown:

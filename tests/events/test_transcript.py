@@ -92,7 +92,7 @@ def test_a_retraction_takes_messages_and_their_calls_out():
 @pytest.mark.parametrize(
     ("events", "says"),
     [
-        ([], "unknown"),
+        ([], "never started"),
         (tool(), "unknown"),
         (tool("unknown"), "unknown"),
         (tool("failed"), "failed"),
