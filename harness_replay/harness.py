@@ -269,7 +269,7 @@ def _kind_of(target: object) -> Literal["files", "memory", "looprig", "postgres"
             return "postgres"
         raise TypeError(f"a store is text, a path or an asyncpg pool, not {type(target).__name__}")
     if scheme := _SCHEME.match(target):
-        if scheme[1].lower() in _POSTGRES_SCHEMES:
+        if scheme[1].lower().partition("+")[0] in _POSTGRES_SCHEMES:
             return "postgres"
         # The rest of the target may hold a password.
         raise ValueError(

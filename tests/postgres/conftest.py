@@ -5,7 +5,9 @@ import pytest
 
 from harness_replay.backends.postgres import open_postgres
 from harness_replay.limits import Limits
+from tests.postgres.helpers import SECRET
 from tests.postgres.proxy import Proxy
+from tests.processes.children import Child
 from tests.support import programs
 from tests.support.postgres import PostgresServer
 
@@ -40,6 +42,20 @@ async def sql(postgres_url):
     connection = await asyncpg.connect(postgres_url, server_settings=settings)
     yield connection
     await connection.close()
+
+
+@pytest.fixture
+async def role(sql, postgres_url):
+    """The name and URL of a role that may only log in."""
+    name = f"role_{postgres_url.rpartition('/')[2]}"
+    await sql.execute(f"CREATE ROLE {name} LOGIN PASSWORD '{SECRET}/@'")
+    return name, postgres_url.replace("postgres@", f"{name}:{SECRET}%2F%40@")
+
+
+@pytest.fixture
+def spawn():
+    with contextlib.ExitStack() as stack:
+        yield lambda *args: stack.enter_context(Child(*args))
 
 
 @pytest.fixture(scope="package")

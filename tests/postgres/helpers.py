@@ -5,6 +5,7 @@ import msgspec
 from harness_replay.journal.backend import Entry
 
 PATIENCE_SECONDS = 60
+SECRET = "hunter2"
 
 
 def entry(record_id, size=0):

@@ -36,6 +36,7 @@ class Proxy:
         self.decide = lambda data: None
         self.silent = False
         self.cuts = 0
+        self.accepted = 0
 
     async def __aenter__(self):
         await self.accept()
@@ -55,6 +56,12 @@ class Proxy:
         self._server.close()
         self._deliver.set()
         self.cut_all()
+
+    def point_at(self, url, cut=True):
+        """Move the address to another server, as a failover does."""
+        self._target = urlsplit(url)
+        if cut:
+            self.cut_all()
 
     def cut_all(self):
         for link in self._links:
@@ -83,6 +90,7 @@ class Proxy:
 
     async def _serve(self, from_client, client):
         self._tasks.add(asyncio.current_task())
+        self.accepted += 1
         with contextlib.closing(client), contextlib.suppress(OSError):
             from_server, server = await asyncio.open_connection("127.0.0.1", self._target.port)
             link = _Link(client, server)

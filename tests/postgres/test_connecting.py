@@ -9,10 +9,8 @@ import pytest
 import harness_replay as hr
 from harness_replay.errors import MissingExtraError, StoreClosedError, StoreError
 from tests.cli.conftest import cli
-from tests.postgres.helpers import entry, read_ids, soon, until, write
+from tests.postgres.helpers import SECRET, entry, read_ids, soon, until, write
 from tests.support.postgres import free_port
-
-SECRET = "hunter2"
 
 
 async def other_connections(sql):
@@ -20,14 +18,6 @@ async def other_connections(sql):
         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
         "AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
     )
-
-
-@pytest.fixture
-async def role(sql, postgres_url):
-    """The name and URL of a role that may only log in."""
-    name = f"role_{postgres_url.rpartition('/')[2]}"
-    await sql.execute(f"CREATE ROLE {name} LOGIN PASSWORD '{SECRET}/@'")
-    return name, postgres_url.replace("postgres@", f"{name}:{SECRET}%2F%40@")
 
 
 async def test_a_missing_driver_names_the_extra(connect, monkeypatch):
@@ -255,6 +245,6 @@ async def test_no_command_prints_a_password(postgres_server, tmp_path, json):
         assert result.exit_code and SECRET not in result.output, words
 
 
-async def test_a_libpq_option_is_named_as_the_cause(connect, postgres_url):
-    with pytest.raises(StoreError, match=r'"keepalives_idle".*remove that parameter'):
-        await connect(f"{postgres_url}?keepalives_idle=10")
+async def test_an_unknown_parameter_is_named_as_the_cause(connect, postgres_url):
+    with pytest.raises(StoreError, match=r'"pool_colour".*remove that parameter'):
+        await connect(f"{postgres_url}?pool_colour=10")

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -137,3 +138,27 @@ async def test_renewals_do_not_queue_behind_slow_reads(connect, sql):
         then = await sql.fetchval("SELECT clock_timestamp()")
         await until(lambda: sql.fetchval("SELECT renewed_at > $1 FROM sessions", then))
     await reads
+
+
+@pytest.mark.parametrize("then", ["wait", "release"])
+async def test_a_loop_that_is_blocked_past_the_lease_is_named(connect, caplog, then):
+    lease = await (await connect(lease_seconds=0.3)).acquire("s")
+    time.sleep(0.35)
+    await (lease.release(None) if then == "release" else asyncio.sleep(0.01))
+    assert "event loop was blocked" in caplog.text
+    assert "asyncio.to_thread" in caplog.text and "lease_seconds" in caplog.text
+
+
+async def test_the_loop_is_not_blamed_for_an_outage_or_without_a_lease(connect, proxy, caplog):
+    backend = await connect(proxy.url, lease_seconds=1)
+    await (await backend.acquire("s")).release(None)
+    time.sleep(1.1)
+    await backend.acquire("s")
+    proxy.silent = True
+
+    async def renewal_failed():
+        return "cannot renew" in caplog.text
+
+    await until(renewal_failed)
+    proxy.refuse()
+    assert "event loop" not in caplog.text

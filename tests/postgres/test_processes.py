@@ -1,7 +1,6 @@
 """Real processes, frozen and killed, and a server that is killed under them."""
 
 import asyncio
-import contextlib
 import random
 import signal
 
@@ -12,15 +11,36 @@ from tests.postgres import workers
 from tests.postgres.helpers import PATIENCE_SECONDS, entry, expire_leases, read_ids, soon, until
 from tests.postgres.proxy import Cut, Proxy
 from tests.processes import programs
-from tests.processes.children import Child
 from tests.support import events
 from tests.support.events import EVENTS, Note, collect, records
 
 
-@pytest.fixture
-def spawn():
-    with contextlib.ExitStack() as stack:
-        yield lambda *args: stack.enter_context(Child(*args))
+async def stop_and_compare(harness, names, writers, watchers):
+    """The journals, and what each watcher saw, are exactly what the writers were promised."""
+    for writer in writers:
+        writer.tell("stop")
+    by_writer = [await writer.hear() for writer in writers]
+
+    journals = []
+    for name in names:
+        stored = {seq: record.id for record, seq in await records(harness, name)}
+        promised = {
+            seq: event_id
+            for acknowledged in by_writer
+            for session_id, last, ids in acknowledged
+            if session_id == name
+            for seq, event_id in enumerate(ids, last - len(ids) + 1)
+        }
+        assert list(stored) == list(range(1, len(stored) + 1))
+        history = await collect(harness.history(name))
+        assert {seq: event.event_id for event, seq in history} == promised
+        assert len(set(promised.values())) == len(promised)
+        async with harness.session(name, wait=PATIENCE_SECONDS) as session:
+            seq = await session.publish(last := Note(text=workers.LAST))
+        journals.append([*sorted(promised.items()), (seq, last.event_id)])
+    for watcher in watchers:
+        assert await watcher.hear() == journals
+    assert all(by_writer)
 
 
 async def test_many_workers_start_at_once_on_an_empty_database(spawn, postgres_url):
@@ -115,27 +135,5 @@ async def test_four_writers_and_four_watchers_ride_out_kills_and_cuts(spawn, cra
             await more_work()
             await asyncio.to_thread(crashable_server.restart)
         await more_work()
-        for writer in writers:
-            writer.tell("stop")
-        by_writer = [await writer.hear() for writer in writers]
-
-        journals = []
-        for name in names:
-            stored = {seq: record.id for record, seq in await records(harness, name)}
-            promised = {
-                seq: event_id
-                for acknowledged in by_writer
-                for session_id, last, ids in acknowledged
-                if session_id == name
-                for seq, event_id in enumerate(ids, last - len(ids) + 1)
-            }
-            assert list(stored) == list(range(1, len(stored) + 1))
-            history = await collect(harness.history(name))
-            assert {seq: event.event_id for event, seq in history} == promised
-            assert len(set(promised.values())) == len(promised)
-            async with harness.session(name, wait=PATIENCE_SECONDS) as session:
-                seq = await session.publish(last := Note(text=workers.LAST))
-            journals.append([*sorted(promised.items()), (seq, last.event_id)])
-        for watcher in watchers:
-            assert await watcher.hear() == journals
-    assert all(by_writer) and Cut.ANSWER in cut_kinds
+        await stop_and_compare(harness, names, writers, watchers)
+    assert Cut.ANSWER in cut_kinds

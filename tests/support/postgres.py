@@ -47,10 +47,11 @@ def server_directory():
 class PostgresServer:
     """`with PostgresServer(fsync="off") as server:`; the arguments are server settings.
 
-    The superuser "postgres" needs no password; any other role does.
+    The superuser "postgres" needs no password; any other role does. With `standby_of`, it begins
+    as a copy of that server and follows it.
     """
 
-    def __init__(self, **settings):
+    def __init__(self, standby_of=None, **settings):
         program = programs.find("postgres")
         if program is None:
             raise RuntimeError(programs.advice("postgres"))
@@ -63,6 +64,7 @@ class PostgresServer:
             "max_connections": 200,
             **settings,
         }
+        self._primary = standby_of
         self._directory = None
         self._process = None
         self._numbers = itertools.count(1)
@@ -102,7 +104,10 @@ class PostgresServer:
         """Start, the first time with a new cluster, and wait until it takes connections."""
         if self._directory is None:
             self._directory = server_directory()
-            self._create_cluster()
+            if self._primary is None:
+                self._create_cluster()
+            else:
+                self._copy_primary()
         log = self._directory / "log"
         options = [f"--{name}={value}" for name, value in self._settings.items()]
         with log.open("ab") as output:
@@ -140,6 +145,10 @@ class PostgresServer:
         self.kill()
         self.start()
 
+    def promote(self):
+        """Make a standby the primary, and wait until it takes writes."""
+        assert self.sql("SELECT pg_promote()") == "t"
+
     def stop(self):
         """Stop for good, and remove the data."""
         if self._process is not None and self._process.poll() is None:
@@ -151,18 +160,26 @@ class PostgresServer:
 
     def _create_cluster(self):
         options = ["--username=postgres", "--encoding=UTF8", "--locale=C", "--auth=trust"]
+        self._run("initdb", "--no-sync", *options, "data")
+        (self._directory / "data" / "pg_hba.conf").write_text(
+            "host all,replication postgres 127.0.0.1/32 trust\n"
+            "host all all 127.0.0.1/32 scram-sha-256\n"
+        )
+
+    def _copy_primary(self):
+        options = ["--no-sync", "--write-recovery-conf", "--checkpoint=fast", "--no-manifest"]
+        self._run("pg_basebackup", *options, "--pgdata=data", f"--dbname={self._primary.url()}")
+
+    def _run(self, program, *words):
         done = subprocess.run(
-            [self.bin / "initdb", "--no-sync", *options, "data"],
+            [self.bin / program, *words],
             cwd=self._directory,
             capture_output=True,
             text=True,
             **unprivileged(),
         )
         if done.returncode:
-            raise RuntimeError(f"initdb failed:\n{done.stderr}")
-        (self._directory / "data" / "pg_hba.conf").write_text(
-            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
-        )
+            raise RuntimeError(f"{program} failed:\n{done.stderr}")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """The backend itself: heads, listings, the inbox and deletion."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection
 
 import asyncpg
 
 from harness_replay import _tasks
+from harness_replay.backends.postgres.address import Address, read_address
 from harness_replay.backends.postgres.appends import Fence
 from harness_replay.backends.postgres.database import DURABLY, Database
 from harness_replay.backends.postgres.garbage import collect_garbage
@@ -135,10 +137,10 @@ RETURNING journal
 class PostgresBackend:
     dialect = NATIVE
 
-    def __init__(self, database: Database, limits: Limits, listen_url: str | None) -> None:
+    def __init__(self, database: Database, limits: Limits) -> None:
         self._database = database
         self._leases = Leases(database, limits.lease_seconds)
-        self.relay = PostgresRelay(database, listen_url)
+        self.relay = PostgresRelay(database)
 
     @classmethod
     async def open(
@@ -152,20 +154,25 @@ class PostgresBackend:
     ) -> "PostgresBackend":
         if not isinstance(target, (str, asyncpg.Pool)):
             raise TypeError(f"expected a URL or an asyncpg.Pool, not {type(target).__name__}")
+        source: Address | asyncpg.Pool
         if isinstance(target, str):
-            target, schema = split_schema(target, schema)
+            url, schema = split_schema(target, schema)
+            source = await asyncio.to_thread(read_address, url)
+        else:
+            source = target
+        listen_address = None
         if listen_url is not None:
-            listen_url, _ = split_schema(listen_url, schema)
-        database = Database(target, checked_schema_name(schema), limits.outage_seconds)
-        if listen_url is not None:
-            database.hide_passwords_of(listen_url)
+            url, _ = split_schema(listen_url, schema)
+            listen_address = await asyncio.to_thread(read_address, url)
+        schema = checked_schema_name(schema)
+        database = Database(source, schema, limits.outage_seconds, listen_address)
         try:
-            await database.open()
+            await database.open(read_only=read_only)
             await prepare_schema(database, read_only=read_only)
         except BaseException:
             await _tasks.result_of(_tasks.start(database.aclose()))
             raise
-        return cls(database, limits, listen_url)
+        return cls(database, limits)
 
     async def aclose(self) -> None:
         await self._leases.aclose()

@@ -6,18 +6,19 @@ may give each statement another server connection.
 """
 
 import asyncio
-import contextlib
-import functools
 import random
 import time
-import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import asyncpg
 
-from harness_replay import _tasks
-from harness_replay.backends.postgres.redaction import describe, passwords_in
+from harness_replay._tasks import log
+from harness_replay.backends.postgres.address import Address
+from harness_replay.backends.postgres.pool import Pool
+from harness_replay.backends.postgres.redaction import describe
+from harness_replay.backends.postgres.servers import Servers, StandbyError, within
+from harness_replay.backends.postgres.tls import tls_problem
 from harness_replay.errors import StoreClosedError, StoreError
 from harness_replay.limits import MIB
 
@@ -32,17 +33,15 @@ MAX_FIRST_ATTEMPT_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = MIB
 MIN_PAUSE_SECONDS = 0.01
 MAX_PAUSE_SECONDS = 0.5
-CLOSE_SECONDS = 2.0
-_LONG_AGO_SECONDS = 1e9
 
 # A condition that is always true. It makes the statement's commit wait for the disk even where
 # the server, the role or the connection says otherwise; stronger settings are left as they are.
 DURABLY = """(SELECT CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END IS DISTINCT FROM '')"""
 
-# A plan that is cached while a table is small would go on scanning it as it grows. The penalty
-# that rules such plans out would in turn set off JIT where there is no index.
-_PLANNER_SETTINGS = {"enable_seqscan": "off", "jit": "off"}
+_PROBE = """
+SELECT pg_backend_pid(), current_setting('server_encoding'), pg_catalog.pg_is_in_recovery()
+"""
 
 _WORTH_RETRYING = (
     OSError,
@@ -54,19 +53,27 @@ _WORTH_RETRYING = (
     asyncpg.TransactionRollbackError,
     asyncpg.LockNotAvailableError,
     asyncpg.TargetServerAttributeNotMatched,
+    # In a failover, an address can lead to a standby, or to a primary that is stepping down.
+    StandbyError,
+    asyncpg.ReadOnlySQLTransactionError,
 )
-_SERVER_IS_DOWN = (ConnectionRefusedError, asyncpg.CannotConnectNowError)
 
 
 class DatabaseError(StoreError):
     """A failed statement. Its message is safe to show."""
 
     def __init__(
-        self, message: str = "", *, transient: bool = False, kind: type[BaseException] = Exception
+        self,
+        message: str = "",
+        *,
+        transient: bool = False,
+        kind: type[BaseException] = Exception,
+        about_tls: bool = False,
     ) -> None:
         super().__init__(message)
         self.transient = transient
         self.kind = kind
+        self.about_tls = about_tls
 
 
 class Retries:
@@ -102,52 +109,60 @@ def numbers(values: Iterable[int]) -> str:
     return "{" + ",".join(map(str, values)) + "}"
 
 
-async def _keep_state(connection: object) -> None:
-    """In place of the pool's reset, which costs a round trip: we leave nothing to reset."""
-
-
 class Database:
     """In statements, `$schema` stands for the store's schema."""
 
-    def __init__(self, target: "str | asyncpg.Pool", schema: str, outage_seconds: float) -> None:
+    def __init__(
+        self,
+        target: "Address | asyncpg.Pool",
+        schema: str,
+        outage_seconds: float,
+        listen_address: Address | None = None,
+    ) -> None:
         self.schema = schema
         self.outage_seconds = outage_seconds
         self.attempt_seconds = min(
             max(outage_seconds / 3, MIN_ATTEMPT_SECONDS), MAX_FIRST_ATTEMPT_SECONDS
         )
-        self.behind_pooler = False
         # Set while a reader waits for the first writer to make the tables.
         self.has_tables: Callable[[], Awaitable[bool]] | None = None
-        self._url = target if isinstance(target, str) else None
-        self._pool = None if isinstance(target, str) else target
-        self._passwords = passwords_in(target) if isinstance(target, str) else []
-        self._own_connections: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._busy_pids: list[int] = []
-        # All of our own pool but one connection, so that renewals never queue behind slow reads.
-        self._unreserved = asyncio.Semaphore(POOL_CONNECTIONS - 1) if self._url else None
-        self._running: set[asyncio.Task[Any]] = set()
-        self._down_at = time.monotonic() - _LONG_AGO_SECONDS
-        self._closed = False
+        self._target = target
+        self._servers = Servers(target, self.attempt_seconds)
+        # Kept apart: that address can be down while leases are renewed.
+        self._listen_servers = listen_address and Servers(listen_address, self.attempt_seconds)
+        self._pool = None if isinstance(target, Address) else Pool(self._servers, target)
+        addresses = [a for a in (target, listen_address) if isinstance(a, Address)]
+        self._passwords = [password for address in addresses for password in address.passwords]
+        self._behind_pooler = isinstance(target, Address) and target.behind_pooler
 
     @property
     def uptime_seconds(self) -> float:
-        """How long ago this harness last found the server down."""
-        return time.monotonic() - self._down_at
+        """How long ago this harness last found that there was no primary to write to."""
+        return self._servers.uptime_seconds
 
-    async def open(self) -> None:
+    @property
+    def can_listen(self) -> bool:
+        """A LISTEN through a transaction pooler would stay behind on a shared connection."""
+        return self._listen_servers is not None or not self._behind_pooler
+
+    @property
+    def reads_a_standby(self) -> bool:
+        return not self._servers.needs_primary
+
+    async def open(self, *, read_only: bool) -> None:
         """Fails at once where no server listens, but waits for one that is starting or full."""
         retries = Retries(self.outage_seconds)
         while True:
             try:
-                await self._probe()
+                await self.guarded(self._probe())
                 break
             except DatabaseError as error:
-                self._note_if_down(error.kind)
+                if error.about_tls:
+                    raise StoreError(f"cannot connect to {error}") from None
                 if error.kind is asyncpg.UndefinedObjectError:
                     raise StoreError(
-                        f"cannot connect to {error}; remove that parameter from the URL. asyncpg "
-                        "does not know libpq's client options, such as connect_timeout, "
-                        "keepalives and channel_binding"
+                        f"cannot connect to {error}; remove that parameter from the URL, since "
+                        "neither asyncpg nor the server knows it"
                     ) from None
                 absent = issubclass(error.kind, OSError) and error.kind is not ConnectionResetError
                 # As which PgBouncer reports a wrong password or database.
@@ -156,26 +171,20 @@ class Database:
                     raise StoreError(
                         f"cannot connect to {error}; check the URL, and that the server is running"
                     ) from None
-        if self._url is not None:
-            self._pool = await asyncpg.create_pool(
-                self._url,
-                min_size=0,
-                max_size=POOL_CONNECTIONS,
-                init=self._adopt,
-                reset=_keep_state,
-                # A pooler's next server connection would not know a named statement.
-                statement_cache_size=0 if self.behind_pooler else 100,
-                server_settings=None if self.behind_pooler else _PLANNER_SETTINGS,
+        if self.reads_a_standby and not read_only:
+            log.warning(
+                "the PostgreSQL address leads to a standby: reads can be behind, and writes wait "
+                "for a primary"
             )
+        if self._pool is None:
+            self._pool = await Pool.create(
+                self._servers, self._pool_size(), behind_pooler=self._behind_pooler
+            )
+        self._pool.behind_pooler = self._behind_pooler
 
     async def aclose(self) -> None:
-        self._closed = True
-        if self._running:
-            await asyncio.wait(self._running, timeout=CLOSE_SECONDS)
-        for task in list(self._running):
-            await _tasks.stop(task)
-        if self._url is not None and self._pool is not None:
-            self._pool.terminate()
+        if self._pool is not None:
+            await self._pool.aclose()
 
     async def fetch(
         self,
@@ -223,37 +232,26 @@ class Database:
     ) -> Rows:
         """Run a statement once. If this fails or is cancelled, it may still take effect.
 
-        `reserved` lets it have the connection that is kept for renewing leases.
+        `reserved` is for renewing leases, which must not wait for other statements.
         """
         sql = self.sql(statement)
         seconds = (seconds or self.attempt_seconds) + sent_bytes / SLOWEST_BYTES_PER_SECOND
-        rows: Rows = await self.guarded(
-            self._borrow(lambda c: c.fetch(sql, *args), seconds, reserved)
-        )
+        rows: Rows = await self._run(lambda c: c.fetch(sql, *args), seconds, reserved)
         return rows
 
     async def run_script(self, script: str) -> None:
         """Run several statements as one transaction, in one round trip."""
         sql = self.sql(script)
         seconds = max(self.attempt_seconds, self.outage_seconds / 3)  # No longer attempt follows.
-        await self.guarded(self._borrow(lambda c: c.execute(sql), seconds))
+        await self._run(lambda c: c.execute(sql), seconds)
 
     def sql(self, statement: str) -> str:
         return statement.replace("$schema", f'"{self.schema}"')
 
-    async def connect(self, url: str | None = None) -> "asyncpg.Connection":
-        """A connection outside the pool, which the caller ends."""
-        url = url or self._url
-        async with asyncio.timeout(self.attempt_seconds):
-            if url is not None:
-                return await asyncpg.connect(url, statement_cache_size=0)
-            # Borrowing one for good would starve a small pool, and block its close(). asyncpg
-            # has no public way to connect with a pool's settings.
-            connection: asyncpg.Connection = await self._pool._get_new_connection()  # type: ignore[union-attr]
-            return connection
-
-    def hide_passwords_of(self, url: str) -> None:
-        self._passwords += passwords_in(url)
+    async def connect_to_listen(self) -> "asyncpg.Connection":
+        """A connection outside the pool, which the caller ends. Only a primary can notify."""
+        servers = self._listen_servers or self._servers
+        return await servers.connect(primary_only=True, statement_cache_size=0)
 
     async def guarded(self, work: Awaitable[T]) -> T:
         """Whatever the driver raises comes out as a DatabaseError."""
@@ -262,119 +260,46 @@ class Database:
         except StoreError:
             raise
         except Exception as error:
+            problem = tls_problem(error)
             failure = DatabaseError(
-                f"PostgreSQL ({describe(error, self._passwords)})",
+                f"PostgreSQL ({problem or describe(error, self._passwords)})",
                 transient=isinstance(error, _WORTH_RETRYING),
                 kind=type(error),
+                about_tls=problem is not None,
             )
         raise failure  # Out here, so that it has no __context__.
 
-    def _note_if_down(self, kind: type[BaseException]) -> None:
-        """Never for the listening connection: its address can be down while leases are renewed."""
-        if issubclass(kind, _SERVER_IS_DOWN):
-            self._down_at = time.monotonic()
+    async def _run(
+        self, use: Callable[[Any], Awaitable[T]], seconds: float, reserved: bool = False
+    ) -> T:
+        if self._pool is None:
+            raise StoreClosedError("the harness is closed; connect again")
+        return await self.guarded(self._pool.run(use, seconds, reserved=reserved))
+
+    def _pool_size(self) -> int:
+        limit = self._target.max_connections if isinstance(self._target, Address) else None
+        if limit is None:
+            return POOL_CONNECTIONS
+        return max(1, min(limit - 1 if self.can_listen else limit, POOL_CONNECTIONS))
 
     async def _probe(self) -> None:
         async def ask(connection: Any) -> None:
-            pid, encoding = await connection.fetchrow(
-                "SELECT pg_backend_pid(), current_setting('server_encoding')"
-            )
+            pid, encoding, at_standby = await connection.fetchrow(_PROBE)
             # A pooler greets its clients with a process id of its own making.
-            self.behind_pooler = pid != connection.get_server_pid()
+            self._behind_pooler |= pid != connection.get_server_pid()
+            if not at_standby:
+                self._servers.insist_on_primary()
             if encoding not in ("UTF8", "SQL_ASCII"):
                 raise StoreError(
                     f"the database's encoding is {encoding}, which cannot hold every session id; "
                     "use a database made with ENCODING 'UTF8'"
                 )
 
-        if self._url is None:
-            await self.guarded(self._borrow(ask, self.attempt_seconds))
+        if self._pool is not None:
+            await self._pool.run(ask, self.attempt_seconds)
             return
-        connection = await self.guarded(self.connect())
+        connection = await self._servers.connect(statement_cache_size=0)
         try:
-            await self.guarded(within(self.attempt_seconds, connection, ask(connection)))
+            await within(self.attempt_seconds, connection, ask(connection))
         finally:
             connection.terminate()
-
-    async def _adopt(self, connection: object) -> None:
-        self._own_connections.add(connection)
-
-    async def _borrow(
-        self, use: Callable[[Any], Awaitable[T]], seconds: float, reserved: bool = False
-    ) -> T:
-        if self._closed or self._pool is None:
-            raise StoreClosedError("the harness is closed; connect again")
-        places = None if reserved else self._unreserved
-        async with asyncio.timeout(seconds):
-            if places is not None:
-                await places.acquire()
-            try:
-                connection = await self._pool.acquire()
-            except BaseException as error:
-                self._note_if_down(type(error))
-                if places is not None:
-                    places.release()
-                raise
-        # In a task of its own: cancelling a query costs the driver a new connection, on which
-        # it would wait for a silent server without end.
-        task = _tasks.start(self._use(self._pool, connection, use, seconds))
-        self._running.add(task)
-        task.add_done_callback(functools.partial(self._use_ended, connection, places))
-        return await _tasks.result_of(task)
-
-    def _use_ended(
-        self, connection: Any, places: asyncio.Semaphore | None, task: asyncio.Task[Any]
-    ) -> None:
-        """A shutdown can cancel the task, or the pool's own for the release, before it begins."""
-        self._running.discard(task)
-        if task.cancelled():
-            with contextlib.suppress(asyncpg.InterfaceError):  # The pool has it back.
-                connection.terminate()
-        if places is not None:
-            places.release()
-
-    async def _use(
-        self,
-        pool: "asyncpg.Pool",
-        connection: Any,
-        use: Callable[[Any], Awaitable[T]],
-        seconds: float,
-    ) -> T:
-        pid = None
-        try:
-            self._busy_pids.append(pid := connection.get_server_pid())
-            return await within(seconds, connection, use(connection))
-        except asyncpg.InterfaceError:
-            if _is_closed(connection):
-                raise ConnectionResetError("the connection was closed") from None
-            raise
-        except TimeoutError:
-            # What silenced one connection has likely silenced those that rest in the pool.
-            for other in list(self._own_connections):
-                if not other.is_closed() and other.get_server_pid() not in self._busy_pids:
-                    other.terminate()
-            raise
-        finally:
-            if pid is not None:
-                self._busy_pids.remove(pid)
-            # The pool drops a connection that it fails to reset; the result stands.
-            with contextlib.suppress(Exception):
-                await pool.release(connection, timeout=MIN_ATTEMPT_SECONDS)
-
-
-def _is_closed(connection: Any) -> bool:
-    try:
-        return bool(connection.is_closed())
-    except asyncpg.InterfaceError:  # Its pool has taken it back already.
-        return True
-
-
-async def within(seconds: float, connection: Any, work: Awaitable[T]) -> T:
-    """Await work on a connection. If it is late or cancelled, the connection is ended."""
-    try:
-        async with asyncio.timeout(seconds):
-            return await work
-    except (TimeoutError, asyncio.CancelledError):
-        with contextlib.suppress(asyncpg.InterfaceError):
-            connection.terminate()
-        raise

@@ -6,6 +6,7 @@ Expiry only lets another writer in. What keeps a journal whole is the fence on e
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Callable, Sequence
 
 from harness_replay import _tasks
@@ -108,6 +109,43 @@ def checkpoint_args(session_id: str, checkpoint: Checkpoint | None) -> tuple[obj
     return checkpoint.seq, crc, checkpoint.idle, checkpoint.state
 
 
+class _StallAlarm:
+    """Warns when the event loop has stood still for so long that leases ran out.
+
+    It has a timer of its own, because a renewal can also be late for the server's reasons.
+    """
+
+    def __init__(self, lease_seconds: float) -> None:
+        self._lease_seconds = lease_seconds
+        self._timer: asyncio.TimerHandle | None = None
+        self._checked_at = 0.0
+
+    def arm(self) -> None:
+        if self._timer is None:
+            self._checked_at = time.monotonic()
+            interval = self._lease_seconds / RENEWALS_PER_LEASE
+            self._timer = asyncio.get_running_loop().call_later(interval, self._tick)
+
+    def disarm(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
+        self._timer = None
+        if (seconds := time.monotonic() - self._checked_at) > self._lease_seconds:
+            _tasks.log.warning(
+                "the event loop was blocked, or the process was paused, so no PostgreSQL lease "
+                "was renewed for %.1f s, and a lease lasts %g s. Another process may have taken "
+                "over this one's sessions. Move blocking calls, such as a synchronous model "
+                "client or time.sleep, into asyncio.to_thread, or raise Limits.lease_seconds",
+                seconds,
+                self._lease_seconds,
+            )
+
+    def _tick(self) -> None:
+        self.disarm()
+        self.arm()
+
+
 class Leases:
     """The leases of one harness, which one statement renews.
 
@@ -123,19 +161,25 @@ class Leases:
         self._interval = seconds / RENEWALS_PER_LEASE
         self._timer: asyncio.TimerHandle | None = None
         self._renewing: asyncio.Task[None] | None = None
+        self._stall_alarm = _StallAlarm(seconds)
         self._failing = False
         self._closed = False
 
     def keep(self, lease: "PostgresLease") -> None:
         self._by_holder[lease.fence.holder] = lease
+        if not self._closed:
+            self._stall_alarm.arm()
         if self._timer is None and self._renewing is None:
             self._renew_in(self._interval)
 
     def forget(self, lease: "PostgresLease") -> None:
         self._by_holder.pop(lease.fence.holder, None)
+        if not self._by_holder:
+            self._stall_alarm.disarm()
 
     async def aclose(self) -> None:
         self._closed = True
+        self._stall_alarm.disarm()
         if self._timer is not None:
             self._timer.cancel()
         await _tasks.stop(self._renewing)

@@ -1,8 +1,9 @@
 """Wake-ups and tokens over LISTEN/NOTIFY, on one connection that does nothing else.
 
 A commit that notifies takes a lock that is global to the server, and holds it while it waits for
-the disk. So appends never notify: the relay's own statements do, and they write nothing. Each
-session has a channel, so the server sends a harness only what it listens to.
+the disk. So appends never notify: the relay's own statements do, and they change no row. Each
+still uses up a transaction id, so the relay keeps track of whether anybody listens. Each session
+has a channel, so the server sends a harness only what it listens to.
 """
 
 import asyncio
@@ -10,24 +11,29 @@ import contextlib
 import hashlib
 import itertools
 import os
+import time
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from harness_replay import _tasks
+from harness_replay.backends.postgres.audience import ANSWER_SECONDS, Audience
 from harness_replay.backends.postgres.database import (
-    CLOSE_SECONDS,
     MAX_PAUSE_SECONDS,
     MIN_ATTEMPT_SECONDS,
     Database,
     DatabaseError,
-    within,
 )
+from harness_replay.backends.postgres.pool import CLOSE_SECONDS
+from harness_replay.backends.postgres.servers import within
 from harness_replay.errors import StoreError
 from harness_replay.journal.backend import Listener
 from harness_replay.limits import MIB
 
-# A payload must stay under 8,000 bytes, and begins with a line that names its sender.
+# A payload must stay under 8,000 bytes, and begins with the line "SENDER SERIAL MARK".
 MAX_MESSAGE_BYTES = 7900
+# The mark says whether listeners should answer. A release that never answers writes no mark.
+_QUESTION, _NO_QUESTION = "?", "."
 MAX_QUEUED_BYTES = 4 * MIB
 # Messages gather for this long after each statement, which bounds the rate of notifying commits.
 GATHER_SECONDS = 0.005
@@ -36,6 +42,11 @@ HEARTBEAT_SECONDS = 5.0
 REFUSED_PAUSE_SECONDS = 10.0
 
 _NOTIFY = "SELECT count(pg_notify(c, p)) FROM unnest($1::text[], $2::text[]) AS n(c, p)"
+# A harness that cannot listen hears no answers. But every listening connection shares one advisory
+# lock, so it can at least tell that the store has no listener at all.
+_JOIN_LISTENERS = "SELECT pg_advisory_lock_shared($1, $2)"
+_NOTIFY_IF_HEARD = f"{_NOTIFY} WHERE (SELECT NOT pg_try_advisory_xact_lock($3, $4))"
+_LISTENERS_LOCK_CLASS = 0x68726C79
 
 
 def _packed(messages: list[bytes]) -> Iterator[bytes]:
@@ -53,14 +64,16 @@ def _packed(messages: list[bytes]) -> Iterator[bytes]:
 class PostgresRelay:
     max_message_bytes = MAX_MESSAGE_BYTES
 
-    def __init__(self, database: Database, listen_url: str | None) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._listen_url = listen_url
+        self._listeners_lock = (_LISTENERS_LOCK_CLASS, zlib.crc32(database.schema.encode()) >> 1)
         self._sender = os.urandom(8).hex()
         # The server drops a payload that repeats another of the same transaction.
         self._serials = itertools.count()
         self._listeners: dict[str, Listener] = {}
         self._changed_channels: set[str] = set()
+        self._audiences: dict[str, Audience] = {}
+        # By channel. An empty list stands for a notification that only says we are listening.
         self._queue: dict[str, list[bytes]] = {}
         self._queued_bytes = 0
         self._work = asyncio.Event()
@@ -82,19 +95,22 @@ class PostgresRelay:
         channel = self._channel(session_id)
         if listener is None:
             self._listeners.pop(channel, None)
+            self._audiences.pop(channel, None)
         else:
             self._listeners[channel] = listener
+            self._audiences.setdefault(channel, Audience())
         if self._connected:
             self._changed_channels.add(channel)
             self._work.set()
 
     def has_audience(self, session_id: str) -> bool:
-        return True
+        audience = self._audiences.get(self._channel(session_id))
+        return audience is None or not self._connected or audience.wants_message(time.monotonic())
 
     def send(self, session_id: str, message: bytes) -> None:
         size = len(message)
         if size <= MAX_MESSAGE_BYTES and self._queued_bytes + size <= MAX_QUEUED_BYTES:
-            self._queue.setdefault(session_id, []).append(message)
+            self._queue.setdefault(self._channel(session_id), []).append(message)
             self._queued_bytes += size
             self._work.set()
 
@@ -103,21 +119,18 @@ class PostgresRelay:
         self._closed = True
         self._work.set()
         self._tried.set()
-        if self._task is not None and (self._connected or not self._can_listen):
+        if self._task is not None and (self._connected or not self._database.can_listen):
             await asyncio.wait((self._task,), timeout=CLOSE_SECONDS)
         await _tasks.stop(self._task)
-
-    @property
-    def _can_listen(self) -> bool:
-        """A LISTEN through a transaction pooler would stay behind on a shared connection."""
-        return self._listen_url is not None or not self._database.behind_pooler
 
     def _channel(self, session_id: str) -> str:
         name = f"{self._database.schema}:{session_id}".encode()
         return f"harness_replay_{hashlib.sha256(name).hexdigest()[:32]}"
 
     def _launch(self) -> asyncio.Task[None]:
-        self._task = _tasks.background(self._run() if self._can_listen else self._only_send())
+        self._task = _tasks.background(
+            self._run() if self._database.can_listen else self._only_send()
+        )
         self._task.add_done_callback(self._ended)
         return self._task
 
@@ -151,10 +164,11 @@ class PostgresRelay:
         )
         self._tried.set()
         while self._queue or not self._closed:
-            await self._wait_for_work()
+            await self._wait_for_work(HEARTBEAT_SECONDS)
             if self._queue:
                 with contextlib.suppress(StoreError):
-                    await self._database.attempt(_NOTIFY, *self._take_queue())
+                    args = (*self._take(list(self._queue)), *self._listeners_lock)
+                    await self._database.attempt(_NOTIFY_IF_HEARD, *args)
                 await asyncio.sleep(GATHER_SECONDS)
 
     async def _run(self) -> None:
@@ -167,28 +181,32 @@ class PostgresRelay:
                     _tasks.log.warning("cannot listen to %s; polling until that works", error)
                 warn = self._connected = False
                 self._tried.set()
-                self._take_queue()  # It would be stale by the time it arrived.
-                await asyncio.sleep(MAX_PAUSE_SECONDS if error.transient else REFUSED_PAUSE_SECONDS)
+                self._take(list(self._queue))  # It would be stale by the time it arrived.
+                passing = error.transient and not self._database.reads_a_standby
+                await asyncio.sleep(MAX_PAUSE_SECONDS if passing else REFUSED_PAUSE_SECONDS)
 
     async def _serve(self) -> None:
-        connection = await self._database.connect(self._listen_url)
+        connection = await self._database.connect_to_listen()
         seconds = self._database.attempt_seconds
         try:
             connection.add_termination_listener(lambda _: self._work.set())
+            joining = connection.execute(_JOIN_LISTENERS, *self._listeners_lock)
+            await within(seconds, connection, joining)
             self._connected = True
             self._changed_channels = set(self._listeners)
+            self._audiences = {channel: Audience() for channel in self._listeners}
             self._tried.set()
             while self._queue or not self._closed:
                 # Listening comes first, so that the answer to a message is heard.
-                while self._changed_channels and not self._closed:
-                    channel = self._changed_channels.pop()
-                    await within(seconds, connection, self._update(connection, channel))
-                if self._queue:
-                    await within(
-                        seconds, connection, connection.fetch(_NOTIFY, *self._take_queue())
-                    )
+                joined = await self._update_channels(connection, seconds)
+                if due := self._due_channels(joined):
+                    await within(seconds, connection, connection.fetch(_NOTIFY, *self._take(due)))
+                    for channel in joined:
+                        self._deliver(channel, None)
                     await asyncio.sleep(GATHER_SECONDS)
-                elif not await self._wait_for_work():
+                elif not await self._wait_for_work(
+                    ANSWER_SECONDS if self._queue else HEARTBEAT_SECONDS
+                ):
                     await within(seconds, connection, connection.execute("SELECT"))
                 if connection.is_closed():
                     raise ConnectionResetError("the connection was closed")
@@ -199,37 +217,67 @@ class PostgresRelay:
         finally:
             connection.terminate()
 
-    async def _wait_for_work(self) -> bool:
+    async def _wait_for_work(self, seconds: float) -> bool:
         try:
-            async with asyncio.timeout(HEARTBEAT_SECONDS):
+            async with asyncio.timeout(seconds):
                 await self._work.wait()
         except TimeoutError:
             return False
         self._work.clear()
         return True
 
-    async def _update(self, connection: Any, channel: str) -> None:
-        if channel in self._listeners:
-            await connection.add_listener(channel, self._receive)
-            self._deliver(channel, None)
-        else:
-            await connection.remove_listener(channel, self._receive)
+    async def _update_channels(self, connection: Any, seconds: float) -> set[str]:
+        """Gives the channels that are now listened to, and queues word of that for each."""
+        joined = set()
+        while self._changed_channels and not self._closed:
+            channel = self._changed_channels.pop()
+            if channel in self._listeners:
+                await within(seconds, connection, connection.add_listener(channel, self._receive))
+                self._queue.setdefault(channel, [])
+                joined.add(channel)
+            else:
+                leaving = connection.remove_listener(channel, self._receive)
+                await within(seconds, connection, leaving)
+        return joined
 
-    def _take_queue(self) -> tuple[list[str], list[str]]:
-        queue, self._queue, self._queued_bytes = self._queue, {}, 0
-        channels, payloads = [], []
-        for session_id, messages in queue.items():
-            channel = self._channel(session_id)
+    def _due_channels(self, joined: set[str]) -> list[str]:
+        now = time.monotonic()
+        return [
+            channel
+            for channel in self._queue
+            if self._closed
+            or channel in joined
+            or (audience := self._audiences.get(channel)) is None
+            or not audience.awaits_first_answer(now)
+        ]
+
+    def _take(self, due: list[str]) -> tuple[list[str], list[str]]:
+        """Empty some channels' queues into the arguments of `_NOTIFY`."""
+        channels, payloads, now = [], [], time.monotonic()
+        for channel in due:
+            messages, audience = self._queue.pop(channel), self._audiences.get(channel)
+            self._queued_bytes -= sum(map(len, messages))
             for pack in _packed(messages):
+                mark = _QUESTION if audience and audience.take_question(now) else _NO_QUESTION
+                header = f"{self._sender} {next(self._serials)} {mark}"
                 channels.append(channel)
-                text = pack.decode(errors="replace")
-                payloads.append(f"{self._sender} {next(self._serials)}\n{text}")
+                payloads.append(f"{header}\n{pack.decode(errors='replace')}" if pack else header)
         return channels, payloads
 
     def _receive(self, connection: object, pid: int, channel: str, payload: str) -> None:
-        if not payload.startswith(self._sender):
-            for message in payload.encode().split(b"\n")[1:]:
-                self._deliver(channel, message)
+        audience = self._audiences.get(channel)
+        if audience is None or payload.startswith(self._sender):
+            return
+        header, *messages = payload.encode().split(b"\n")
+        mark = header.decode()[-1:]
+        if mark == _QUESTION:
+            self._queue.setdefault(channel, [])
+        if audience.heard(answers_questions=mark in (_QUESTION, _NO_QUESTION)):
+            self._deliver(channel, None)  # So that the writer sends the text so far.
+        if channel in self._queue:
+            self._work.set()
+        for message in messages:
+            self._deliver(channel, message)
 
     def _deliver(self, channel: str, message: bytes | None) -> None:
         if listener := self._listeners.get(channel):
