@@ -99,6 +99,7 @@ async def test_other_clients_parameters_are_accepted(postgres_url):
         "ssl=false&pool=5&encoding=unicode",
         "channel_binding=prefer&gssencmode=disable&keepalives=1&sslsni=1",
         "keepalives_idle=30&keepalives_interval=10&keepalives_count=5&tcp_user_timeout=9000",
+        "serverVersion=16&charset=utf8&min_size=1&max_size=5",
         "pool_max_conns=10&target_session_attrs=any&pgbouncer=false",
     ]:
         assert await opens(f"{postgres_url}?{query}"), query

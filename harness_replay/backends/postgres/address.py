@@ -25,6 +25,8 @@ _IGNORED = re.compile(
     | (prepared_)?statement_cache_size | async_fallback | command_timeout      # SQLAlchemy
     | pool | reconnect | encoding | prepared_statements                        # Rails
     | pool_(min|max|health)_\w+ | default_query_exec_mode                      # pgx
+    | charset | serverVersion                                                  # Doctrine
+    | min_size | max_size                                                      # databases
     | uselibpqcompat                                                           # node-postgres
     | keepalives(_\w+)? | load_balance_hosts | fallback_application_name       # libpq
     """,
