@@ -35,6 +35,9 @@ from harness_replay.limits import MAX_SEQ
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# As a shell reports SIGPIPE, which Windows does not define.
+_BROKEN_PIPE_STATUS = 141
+
 # Controls, line separators, characters that reorder text, and what UTF-8 cannot hold.
 _ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _ACTIVE_IN_TEXT = re.compile(rf"[\x00-\x1f{_ACTIVE}]")
@@ -93,9 +96,10 @@ def run_async(command: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         with asyncio.Runner() as runner:
-            if threading.current_thread() is threading.main_thread():
+            if hasattr(signal, "SIGCONT") and threading.current_thread() is threading.main_thread():
                 # A loop with no signal handler sleeps through a Ctrl-C that lands on another
                 # thread, or just before it waits. With any handler, every signal wakes it.
+                # On Windows, which has no such handlers, the loop is always woken.
                 runner.get_loop().add_signal_handler(signal.SIGCONT, lambda: None)
             return runner.run(command(*args, **kwargs))
 
@@ -175,7 +179,7 @@ class CommandGroup(click.Group):
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
-            _leave(ctx, 128 + signal.SIGPIPE)
+            _leave(ctx, _BROKEN_PIPE_STATUS)
         except KeyboardInterrupt:
             _leave(ctx, 128 + signal.SIGINT)
         except (HarnessError, ValueError, OSError, click.ClickException) as error:

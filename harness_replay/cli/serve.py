@@ -87,7 +87,8 @@ async def serve(
     if token is not None and not re.fullmatch("[!-~]+", token):
         raise click.BadParameter("it must be ASCII, without spaces.", param_hint="--token")
     # uvicorn stops serving and then raises the signal again. Close the store too, if that is quick.
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_CLOSE_SECONDS))
+    if hasattr(signal, "alarm"):  # Windows ends a process without a signal.
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_CLOSE_SECONDS))
     async with open_store(store, write=not read_only) as harness:
         with _listen(port) as listener:
             port = listener.getsockname()[1]

@@ -111,9 +111,12 @@ class _Draft:
     def keep(self) -> None:
         self.file.flush()
         disk.sync(self.file.fileno())
+        self.file.close()  # Windows neither renames nor removes an open file.
         os.replace(self._path, self._final)
         disk.sync_directory(os.path.dirname(self._final))
 
     async def aclose(self) -> None:
-        await run_sync(disk.remove, self._path)
-        await run_sync(self.file.close)
+        try:
+            await run_sync(self.file.close)
+        finally:
+            await run_sync(disk.remove, self._path)

@@ -105,7 +105,7 @@ class _Export:
         self._owned = isinstance(path, (str, os.PathLike))
         self._file = io.FileIO(path) if isinstance(path, (str, os.PathLike)) else path
         file: BinaryIO = self._file
-        if isinstance(file, io.FileIO):
+        if isinstance(file, io.FileIO) and hasattr(select, "poll"):  # Windows cannot poll a file.
             file = io.BufferedReader(_Stoppable(file, stop), 64 * KIB)
         # Bad bytes are kept, so that the error can name their line.
         self._text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")

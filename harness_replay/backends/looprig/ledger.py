@@ -87,7 +87,14 @@ def version_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _header_at(ledger: BinaryIO, offset: int) -> bytes:
-    return os.pread(ledger.fileno(), HEADER.size, offset)
+    """From the file, since the buffer may hold what a writer has replaced."""
+    fd = ledger.fileno()
+    position = os.lseek(fd, 0, os.SEEK_CUR)
+    try:
+        os.lseek(fd, offset, os.SEEK_SET)  # Windows has no pread.
+        return os.read(fd, HEADER.size)
+    finally:
+        os.lseek(fd, position, os.SEEK_SET)
 
 
 def _sync(ledger: BinaryIO) -> None:
@@ -95,5 +102,6 @@ def _sync(ledger: BinaryIO) -> None:
     try:
         os.fsync(ledger.fileno())
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EROFS):  # Read-only media have no sync.
+        # Read-only media have no sync, and Windows has none for a file that is open for reading.
+        if error.errno not in (errno.EINVAL, errno.EROFS, errno.EBADF):
             raise
