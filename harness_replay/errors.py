@@ -19,6 +19,7 @@ HarnessError
 ├── SubscriptionLossError
 ├── ReplayError
 │   ├── ReplayReadError
+│   │   └── JournalTruncatedError
 │   ├── ReplayDecodeError
 │   ├── ReplayGapError
 │   ├── BlobUnavailableError
@@ -38,7 +39,7 @@ HarnessError
 
 import errno
 
-_LOST_FOR_GOOD = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR)
+_LOST_FOR_GOOD = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 
 
 class HarnessError(Exception):
@@ -84,7 +85,14 @@ class StoreError(HarnessError):
 
 
 class StoreClosedError(StoreError):
-    """The harness was closed."""
+    """The harness was closed, or belongs to the process that this one was forked from."""
+
+    @classmethod
+    def after_fork(cls) -> "StoreClosedError":
+        return cls(
+            "this harness was connected before the process forked, and only the parent can use "
+            "it; connect in each worker after the fork, such as in the application's lifespan"
+        )
 
 
 class ReadOnlyError(StoreError):
@@ -154,6 +162,13 @@ class ReplayError(HarnessError):
 
 class ReplayReadError(ReplayError):
     """An I/O failure, a bad checksum or a wrong seq."""
+
+
+class JournalTruncatedError(ReplayReadError):
+    """The journal ends before `seq`, and the store knows that it once went further.
+
+    It was cut, or restored from a backup. The message says how to go on from what is left.
+    """
 
 
 class ReplayDecodeError(ReplayError):
@@ -246,3 +261,11 @@ def is_transient(error: BaseException | None) -> bool:
     if isinstance(error, OSError):
         return error.errno not in _LOST_FOR_GOOD
     return isinstance(error, StoreError)
+
+
+def spares_other_sessions(error: BaseException | None) -> bool:
+    """Whether work on many sessions can go on: this one is damaged, or its files are forbidden."""
+    cause = error
+    while isinstance(cause, ReplayError):
+        cause = cause.__cause__
+    return isinstance(cause, PermissionError) or not is_transient(error)

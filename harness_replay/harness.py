@@ -171,6 +171,8 @@ class Harness:
 
     async def aclose(self) -> None:
         """Close every session and the store. Safe to repeat. If cancelled, closing goes on."""
+        if self._journals.inherited:  # After a fork, it is the parent's to close.
+            return
         if self._closing is None:
             self._closing = _tasks.start(self._close())
         await _tasks.cleanup(self._closing)

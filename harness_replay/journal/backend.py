@@ -72,6 +72,8 @@ class SessionStat(NamedTuple):
     checkpoint: Checkpoint | None = None
     # The checkpoint is known to reflect the tip.
     current: bool = False
+    # Seqs that could not be read, though they may have been mended since. Given with checkpoints.
+    damage_met_at: tuple[int, ...] = ()
 
 
 class Snapshot(Protocol):

@@ -9,6 +9,7 @@ from harness_replay.errors import HarnessError, ReplayDecodeError, ReplayReadErr
 from harness_replay.events.base import Delivery
 from harness_replay.journal.backend import Reader, Snapshot
 from harness_replay.journal.blobs import resolve_blob
+from harness_replay.journal.damage import note_damage
 from harness_replay.journal.encoding import CODEC_ERRORS
 from harness_replay.journal.records import RecordDelivery
 from harness_replay.journal.views import View
@@ -109,6 +110,7 @@ class Cursor(Generic[T]):
         try:
             await self._advance()
         except Exception as error:
+            await note_damage(self._reader, error)
             self._keep(error)
 
     def _keep(self, error: Exception) -> None:

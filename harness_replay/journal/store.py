@@ -1,5 +1,6 @@
 """Replay: the three views of a store's journals."""
 
+import os
 from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
@@ -7,7 +8,7 @@ from harness_replay._ids import Id, check_type, id_text, loop_to_read, session_i
 from harness_replay.errors import FollowUnsupportedError, ReadOnlyError, StoreClosedError
 from harness_replay.events.base import Event, Visibility
 from harness_replay.events.registry import Registry
-from harness_replay.journal.backend import Backend, Reader, Snapshot
+from harness_replay.journal.backend import Backend, NoRelay, Reader, Snapshot
 from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
 from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
@@ -38,17 +39,28 @@ class Journals:
         self.keep_unknown = keep_unknown
         self.writable = backend is not None
         self.closed = False
+        # A store with no relay has no threads or connections either, so a child can use its copy.
+        self._only_pid = None if isinstance(reader.relay, NoRelay) else os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """This process is a fork. The store's leases and connections are still its parent's."""
+        return self._only_pid is not None and self._only_pid != os.getpid()
+
+    def refuse_if_unusable(self) -> None:
+        if self.closed:
+            raise StoreClosedError("the harness is closed; connect again")
+        if self.inherited:
+            raise StoreClosedError.after_fork()
 
     @property
     def reader(self) -> Reader:
-        if self.closed:
-            raise StoreClosedError("the harness is closed; connect again")
+        self.refuse_if_unusable()
         return self._reader
 
     @property
     def backend(self) -> Backend:
-        if self.closed:
-            raise StoreClosedError("the harness is closed; connect again")
+        self.refuse_if_unusable()
         if self._backend is None:
             raise ReadOnlyError(
                 "the store is open for reading only; connect without read_only=True "

@@ -83,6 +83,7 @@ class Writer:
         """Queue an atomic batch. Cancelling the future does not take it back."""
         if refusal := self.failure or self._retired:
             raise refusal.with_traceback(None)
+        self._journals.refuse_if_unusable()
         ids, size = set(), 0
         for record in records:
             ids.add(record.id)

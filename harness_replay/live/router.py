@@ -54,6 +54,7 @@ class Router:
             self._membership_changed(session_id)
 
     def join_feed(self, session_id: str) -> Feed:
+        self._journals.refuse_if_unusable()
         feed = self._feeds.get(session_id)
         if feed is None or feed.hub.closed:
             feed = Feed(self._journals, session_id, partial(self._request_drafts, session_id))

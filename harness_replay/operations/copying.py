@@ -16,7 +16,7 @@ from harness_replay.errors import (
     SessionExistsError,
     SessionNotFoundError,
     WriteError,
-    is_transient,
+    spares_other_sessions,
 )
 from harness_replay.harness import Harness, journals_of
 from harness_replay.journal import catalog
@@ -111,7 +111,7 @@ async def copy_store(
             try:
                 result = await copy_session(source, target, session_id, progress=part)
             except _OWN_TROUBLE as error:
-                if is_transient(error):
+                if not spares_other_sessions(error):
                     raise
                 if named or not await _is_deleted(reader, session_id):
                     report.failed[session_id] = error.with_traceback(None)

@@ -8,10 +8,15 @@ import msgspec
 
 from harness_replay import _tasks
 from harness_replay._ids import Id, session_id_text
-from harness_replay.errors import LeaseHeldError, ReplayError, SessionDeletedError, is_transient
+from harness_replay.errors import (
+    LeaseHeldError,
+    ReplayError,
+    SessionDeletedError,
+    spares_other_sessions,
+)
 from harness_replay.events.base import now
 from harness_replay.harness import Harness, journals_of
-from harness_replay.journal import catalog
+from harness_replay.journal import catalog, damage
 from harness_replay.journal.backend import Backend, Reader, SessionStat
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
@@ -74,14 +79,24 @@ async def prune_sessions(
     if older_than < timedelta(0):
         raise ValueError("older_than cannot be negative")
     check_callbacks(progress, on_session)
-    journals, report, started = journals_of(harness), PruneReport(), now()
-    if dry_run:
-        # Without a backend, a listing saves no checkpoints.
-        journals = Journals(
-            journals.reader, None, journals.registry, journals.limits, keep_unknown=True
-        )
-    else:
+    journals = journals_of(harness)
+    if not dry_run:
         await _tasks.result_of(_tasks.start(journals.backend.sweep()))
+        return await _prune(journals, older_than, unfinished, on_session, progress)
+    # Without a backend, a listing saves no checkpoints.
+    reading = Journals(journals.reader, None, journals.registry, journals.limits, keep_unknown=True)
+    with damage.notes_unsaved():
+        return await _prune(reading, older_than, unfinished, on_session, progress)
+
+
+async def _prune(
+    journals: Journals,
+    older_than: timedelta,
+    unfinished: bool,
+    on_session: Callable[[PruneResult], object] | None,
+    progress: Progress | None,
+) -> PruneReport:
+    report, started, dry_run = PruneReport(), now(), not journals.writable
     pages = catalog.session_pages(journals.reader)
     meter = Meter(progress, sum([len(ids) async for ids in pages]) if progress else 0)
     # Each head is read before its age, so a record that comes after either stops the delete.
@@ -135,7 +150,7 @@ async def _read_through(reader: Reader, info: SessionInfo) -> SessionInfo:
                     at = stored.record.event.created_at
                     newest = max(newest or at, at)
     except ReplayError as error:
-        if is_transient(error):
+        if not spares_other_sessions(error):
             raise
         return msgspec.structs.replace(info, state="damaged")
     return msgspec.structs.replace(info, last_activity=newest)

@@ -8,12 +8,18 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from harness_replay._tasks import log
-from harness_replay.errors import ReplayError, SessionDeletedError, is_transient
+from harness_replay.errors import (
+    JournalTruncatedError,
+    ReplayError,
+    SessionDeletedError,
+    spares_other_sessions,
+)
 from harness_replay.events.base import now
 from harness_replay.events.open_turns import is_overdue
 from harness_replay.events.types import Gate
 from harness_replay.journal import catalog
 from harness_replay.journal.backend import SessionStat
+from harness_replay.journal.damage import note_mended
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 
@@ -68,12 +74,30 @@ async def _current(journals: Journals, session_id: str, head: SessionStat) -> _F
         except SessionDeletedError:
             return None
         except ReplayError as error:
-            if is_transient(error):
+            if not spares_other_sessions(error):
                 raise
             return _Found(session_id, head, state, error)
         if journals.writable and not head.held:
             await journals.backend.remember(session_id, state.checkpoint())
     return _Found(session_id, head, state, None)
+
+
+async def _is_still_damaged(journals: Journals, found: _Found) -> bool:
+    """A checkpoint hides the records before it, so read those again that once failed."""
+    for seq in found.head.damage_met_at:
+        try:
+            # From the one before it: a line can be intact and yet out of place.
+            async with journals.records(found.session_id, seq - 1, seq) as cursor:
+                async for _ in cursor:
+                    pass
+        except SessionDeletedError:
+            return False
+        except ReplayError as error:
+            if not spares_other_sessions(error):
+                raise
+            return True
+        await note_mended(journals.reader, found.session_id, seq)
+    return False
 
 
 def _condition(found: _Found) -> Condition:
@@ -90,7 +114,7 @@ async def describe(journals: Journals, session_ids: Sequence[str]) -> list[Sessi
     return [
         SessionInfo(
             id=found.session_id,
-            state=_condition(found),
+            state="damaged" if await _is_still_damaged(journals, found) else _condition(found),
             last_seq=found.state.seq,
             size_bytes=found.head.size_bytes,
             last_activity=found.state.last_activity,
@@ -128,11 +152,15 @@ async def _pending(journals: Journals, session_id: str | None) -> list[_Found]:
     ids = await journals.reader.unsettled_ids() if session_id is None else [session_id]
     pending = []
     async for found in _look_at(journals, ids):
-        if found.damage and session_id is not None:
+        if isinstance(found.damage, JournalTruncatedError):
+            # All that is left of it is whole, and after a restore people still wait at its gates.
+            log.warning("a listing met a session that cannot go on as it is: %s", found.damage)
+        elif found.damage and session_id is not None:
             raise found.damage
-        if found.damage:
+        elif found.damage:
             log.warning("a listing passed over a damaged session: %s", found.damage)
-        elif found.state.turns or found.state.gates:
+            continue
+        if found.state.turns or found.state.gates:
             pending.append(found)
     return pending
 

@@ -167,7 +167,8 @@ class Session:
 
         Safe to repeat. If cancelled, closing goes on.
         """
-        await _tasks.cleanup(self._start_closing())
+        if not self._control.journals.inherited:
+            await _tasks.cleanup(self._start_closing())
 
     async def __aenter__(self) -> Self:
         return self

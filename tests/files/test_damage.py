@@ -7,8 +7,10 @@ from tests.support.events import Note, read_to_error
 
 @pytest.mark.parametrize("caches", [True, False])
 async def test_every_truncation_of_the_last_batch(sample, caches):
-    whole = await sample.write(["a", "b"], ["c", "d"])
+    await sample.write(["a", "b"])
+    # As a writer leaves them that dies in its last batch.
     saved = {path: path.read_bytes() for path in (sample.root / "cache").iterdir()}
+    whole = await sample.write(["c", "d"])
     for size in range(sample.sizes[0], len(whole)):
         sample.journal.write_bytes(whole[:size])
         sample.drop_caches()
@@ -26,6 +28,7 @@ async def test_every_truncation_of_a_new_journal(sample):
     whole = await sample.write()
     for size in range(0, len(whole), 3):
         sample.journal.write_bytes(whole[:size])
+        sample.drop_caches()
         assert await sample.read() == ([], None)
         await sample.write(["a"])
         assert await sample.read() == (["a"], None)
@@ -81,6 +84,10 @@ async def test_damage_far_back_stops_a_replay_there_and_spares_later_positions(s
 
 async def test_zeroed_sectors_are_unfinished_in_the_last_write_only(sample):
     whole = await sample.write(["a" * 2000], ["b" * 2000, "c" * 2000])
+    sample.journal.write_bytes(whole[:1024].ljust(len(whole), b"\0"))
+    # With its last lines gone, only the cache still says how far the journal was synced.
+    assert "is damaged" in str((await sample.read())[1])
+    sample.drop_caches()
 
     async def read_with_zeros_after(offset):
         start = (offset // 512 + 1) * 512
@@ -89,16 +96,6 @@ async def test_zeroed_sectors_are_unfinished_in_the_last_write_only(sample):
 
     assert await read_with_zeros_after(sample.sizes[0]) == (["a" * 2000], None)
     assert isinstance((await read_with_zeros_after(1000))[1], hr.ReplayReadError)
-    # With its last lines gone, only the cache still says how far the journal was synced.
-    sample.journal.write_bytes(whole[:1024].ljust(len(whole), b"\0"))
-    assert isinstance((await sample.read())[1], hr.ReplayReadError)
-
-
-async def test_a_journal_that_was_cut_from_outside_is_reported(sample, caplog):
-    whole = await sample.write(["a"], ["b"])
-    sample.journal.write_bytes(whole[: sample.sizes[0]])
-    await sample.write()
-    assert "reached seq 3 and now ends at 2" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,9 @@ async def test_an_unfinished_write_is_no_part_of_the_session(connect, tmp_path):
     await add_batches(harness, 2)
     journal = tmp_path / "sessions/chat.jsonl"
     journal.write_bytes(journal.read_bytes()[:-40])
+    cut = await salvage_session(harness, "chat", "cut")
+    assert [(hole.first, hole.last) for hole in cut.missing] == [(7, None)]
+    shutil.rmtree(tmp_path / "cache")  # A writer that died would not have saved its checkpoint.
     report = await salvage_session(harness, "chat", "new")
     assert (report.records, report.missing) == (4, [])
 

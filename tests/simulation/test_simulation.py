@@ -13,6 +13,7 @@ from harness_replay.adapter import stream
 from harness_replay.adapter.repair import Repair
 from harness_replay.backends.files import disk, lines
 from harness_replay.backends.files.journal_file import JournalFile
+from harness_replay.backends.files.lease import Appender
 from harness_replay.journal import cursor, views
 from harness_replay.live.router import Router
 from harness_replay.session.tools import ToolRun
@@ -104,7 +105,12 @@ def a_skipped_checksum(patch):
 
 
 def a_short_write_taken_as_whole(patch):
-    patch.setattr(disk, "write_at", lambda *args: os.pwrite(*args))
+    def write(appender, data, offset):
+        """Reading the bytes back is a second defence, which would show that some are missing."""
+        os.pwrite(appender.fd, data, offset)
+        disk.sync(appender.fd)
+
+    patch.setattr(Appender, "_write", write)
 
 
 def every_line_ends_a_batch(patch):

@@ -7,23 +7,24 @@ from typing import TypeVar, TypeVarTuple
 
 import aiofiles
 
-from harness_replay.backends.files import catalog, disk, inbox, lines
+from harness_replay.backends.files import catalog, deleting, disk, inbox, lines
+from harness_replay.backends.files.damage_notes import DamageNotes
 from harness_replay.backends.files.id_index import IdIndex, slot_of
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import Layout, SessionFiles
-from harness_replay.backends.files.lease import FileLease, lock_journal
+from harness_replay.backends.files.lease import (
+    Appender,
+    FileLease,
+    lock_journal,
+    warn_if_lock_is_shared,
+)
 from harness_replay.backends.files.relay import SocketRelay
 from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail
-from harness_replay.backends.files.staging import (
-    FileStaging,
-    begin_staging,
-    delete_session,
-    deleted_ids,
-    sweep,
-)
+from harness_replay.backends.files.staging import FileStaging, begin_staging
 from harness_replay.backends.files.threads import Threads
-from harness_replay.errors import StoreError
+from harness_replay.errors import JournalTruncatedError, LeaseHeldError, ReplayError, StoreError
 from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
+from harness_replay.journal.damage import note_damage
 from harness_replay.journal.dialect import NATIVE
 
 T = TypeVar("T")
@@ -31,6 +32,12 @@ Args = TypeVarTuple("Args")
 
 
 async def open_files(path: str, *, read_only: bool) -> "FileBackend":
+    if not disk.HAS_LOCKS:
+        raise StoreError(
+            "a directory store needs POSIX file locks, which Windows lacks; use 'postgresql://…' "
+            "or 'memory:', or run under WSL with the store on its Linux file system"
+        )
+
     def prepare() -> Layout:
         layout = Layout(os.path.realpath(os.path.expanduser(path)))
         try:
@@ -41,7 +48,7 @@ async def open_files(path: str, *, read_only: bool) -> "FileBackend":
 
     threads = Threads()
     try:
-        return FileBackend(threads, await threads.run(prepare))
+        return FileBackend(threads, await threads.run(prepare), read_only=read_only)
     except BaseException:
         threads.close()
         raise
@@ -65,16 +72,29 @@ def _scavenge(files: SessionFiles, offset: int) -> tuple[int, bytes]:
         return offset, b""
 
 
+def _was_truncated(files: SessionFiles) -> bool:
+    try:
+        return isinstance(durable_tail(files).fault(files), JournalTruncatedError)
+    except ReplayError:
+        return False
+
+
 class FileBackend:
     dialect = NATIVE
 
-    def __init__(self, threads: Threads, layout: Layout) -> None:
+    def __init__(self, threads: Threads, layout: Layout, *, read_only: bool) -> None:
         self._threads = threads
         # Not the default executor: the application's threads may fill it, waiting for us.
         self._blob_readers = ThreadPoolExecutor(thread_name_prefix="harness-replay-blobs")
         self._layout = layout
         self._pages = catalog.Pages(layout)
+        self._idle_marks = catalog.IdleMarks(layout)
+        self._read_only = read_only
+        self._damage = DamageNotes()
+        # These two keep the harness's own writers apart, even where locks do not.
         self._leases: dict[str, FileLease] = {}
+        self._acquiring: set[str] = set()
+        self._lock_was_tried = False
         self.relay = SocketRelay(threads, layout.root)
 
     def _files(self, session_id: str) -> SessionFiles:
@@ -84,12 +104,17 @@ class FileBackend:
         try:
             return await self._threads.run(function, *args)
         except OSError as error:
-            raise StoreError(f"the store cannot be used: {disk.explain(error)}") from error
+            raise StoreError(f"the store cannot be used: {disk.explain_in_store(error)}") from error
+        except ReplayError as error:
+            await note_damage(self, error)
+            raise
 
     async def snapshot(self, session_id: str) -> FileSnapshot:
         if session_id not in self._leases:
             files = self._files(session_id)
             tail = await self._run(durable_tail, files)
+            if tail.damaged:
+                await note_damage(self, tail.fault(files))
             # A lease taken meanwhile has the last word, or a later snapshot could end earlier.
             if session_id not in self._leases:
                 return FileSnapshot(self._threads, files, tail)
@@ -112,17 +137,32 @@ class FileBackend:
         return await self._run(self._pages.page, after, limit, recent)
 
     async def unsettled_ids(self) -> list[str]:
-        return await self._run(catalog.unsettled_ids, self._layout)
+        return await self._run(self._idle_marks.unsettled_ids)
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:
-        return await self._run(catalog.heads, self._layout, session_ids, checkpoints)
+        ours = [session_id for session_id in session_ids if session_id in self._leases]
+        heads = await self._run(catalog.heads, self._layout, session_ids, checkpoints, self._damage)
+        for session_id in heads.keys() & ours:
+            heads[session_id] = heads[session_id]._replace(held=True)
+        return heads
+
+    def _lock(self, files: SessionFiles) -> Appender | None:
+        appender = lock_journal(files)
+        if appender is not None and not self._lock_was_tried:
+            self._lock_was_tried = True
+            warn_if_lock_is_shared(files)
+        return appender
 
     async def acquire(self, session_id: str) -> FileLease | None:
-        if session_id in self._leases:
+        if session_id in self._leases or session_id in self._acquiring:
             return None
-        appender = await self._run(lock_journal, self._files(session_id))
+        self._acquiring.add(session_id)
+        try:
+            appender = await self._run(self._lock, self._files(session_id))
+        finally:
+            self._acquiring.remove(session_id)
         if appender is None:
             return None
         lease = FileLease(self._threads, appender, lambda: self._leases.pop(session_id, None))
@@ -138,6 +178,10 @@ class FileBackend:
 
     async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
         await self._run(catalog.remember, self._files(session_id), checkpoint)
+
+    async def set_damaged(self, session_id: str, seq: int, *, damaged: bool, save: bool) -> None:
+        save = save and not self._read_only
+        await self._run(self._damage.set, self._files(session_id), seq, damaged, save)
 
     async def post(self, session_id: str, request_id: str, request: bytes) -> None:
         await self._run(inbox.post, self._files(session_id), request_id, request)
@@ -156,13 +200,15 @@ class FileBackend:
         return FileStaging(self._threads, files, await self._run(begin_staging, files))
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
-        return await self._run(delete_session, self._files(session_id), if_version)
+        if session_id in self._leases:
+            raise LeaseHeldError.naming(session_id)
+        return await self._run(deleting.delete_session, self._files(session_id), if_version)
 
     async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
-        return await self._run(deleted_ids, self._layout, after, limit)
+        return await self._run(deleting.deleted_ids, self._layout, after, limit)
 
     async def sweep(self) -> None:
-        await self._run(sweep, self._layout)
+        await self._run(deleting.sweep, self._layout)
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         files, offset = self._files(session_id), 0
@@ -170,7 +216,7 @@ class FileBackend:
             start = offset
             offset, data = await self._run(_scavenge, files, start)
             if not data:
-                if offset > start:
+                if offset > start or await self._run(_was_truncated, files):
                     yield b""
                 return
             for line in data.split(b"\n")[:-1]:

@@ -1,4 +1,6 @@
-"""The files under cache/. Any of them may be lost or damaged at no cost but time. Blocking.
+"""The files under cache/. Any of them may be lost, damaged, stale or another journal's. Blocking.
+
+So no file counts by its name alone: each holds a `Stamp`, which must fit the journal.
 
 A session's checkpoint is named `.idle` when nothing in it is open and no writer has touched it
 since. It is idle sessions that are marked, so a lost mark can only cause a needless look.
@@ -14,7 +16,7 @@ import msgspec
 from harness_replay._tasks import log
 from harness_replay.backends.files import disk
 from harness_replay.backends.files.journal_file import JournalFile
-from harness_replay.backends.files.layout import SessionFiles
+from harness_replay.backends.files.layout import Layout, SessionFiles
 from harness_replay.journal.backend import Checkpoint
 
 T = TypeVar("T")
@@ -29,7 +31,21 @@ class Stamp(msgspec.Struct, frozen=True):
     closing: bytes
 
     def fits(self, file: JournalFile) -> bool:
+        """Whether the journal begins with the very bytes that the cache was made from."""
         return file.closing_before(self.offset) == self.closing
+
+    def is_tip_of(self, file: JournalFile) -> bool:
+        """Whether it fits, and nothing has been added."""
+        return self.offset == file.size and self.fits(file)
+
+
+def fingerprint(status: os.stat_result) -> tuple[int, int, int, int]:
+    """While a journal keeps this, a stamp that was checked need not be checked again.
+
+    Copying tools preserve the size and the mtime, and inode numbers are reused, but nothing can
+    set the ctime back.
+    """
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class SavedState(msgspec.Struct):
@@ -56,56 +72,80 @@ def load(path: str, shape: type[T]) -> T | None:
             data = memoryview(file.read())
         if _checksum(data[4:]) == data[:4]:
             return msgspec.msgpack.decode(data[4:], type=shape)
-    except (OSError, msgspec.MsgspecError):
+    except msgspec.MsgspecError:
         pass
+    except OSError as error:
+        if error.errno in disk.PROCESS_IS_SHORT:
+            raise
     return None
 
 
-def store(path: str, value: object) -> None:
+def store(layout: Layout, path: str, value: object) -> bool:
     data = msgspec.msgpack.encode(value)
     try:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path), 0o700)
-        disk.replace_file(path, _checksum(data) + data, durable=False)
+        layout.owner.make_directory(layout.cache, durable=False)
+        layout.owner.replace_file(path, _checksum(data) + data, durable=False)
     except OSError as error:
-        log.warning(
-            "a cache file was not saved, so opening will be slower: %s", disk.explain(error)
-        )
+        cause = disk.explain_in_store(error)
+        log.warning("a cache file was not saved, so opening will be slower: %s", cause)
+        return False
+    return True
 
 
-def _load_state(files: SessionFiles) -> SavedState | None:
-    return load(files.idle_state, SavedState) or load(files.open_state, SavedState)
+class SavedStates:
+    """What the store remembers of a session. A copy over an older one can leave it two states.
 
+    Load this before looking at the journal, or a writer could make the journal seem short.
+    """
 
-def saved_state(files: SessionFiles, file: JournalFile) -> SavedState | None:
-    saved = _load_state(files)
-    return saved if saved is not None and saved.stamp.fits(file) else None
+    def __init__(self, files: SessionFiles) -> None:
+        self._files = files
+        self._idle = load(files.idle_state, SavedState)
+        self._open = load(files.open_state, SavedState)
+        found = [saved for saved in (self._idle, self._open) if saved is not None]
+        self._furthest_first = sorted(found, key=lambda saved: -saved.stamp.seq)
 
+    def fitting(self, file: JournalFile) -> SavedState | None:
+        """None too if the journal once went further than any state that fits."""
+        saved = next((saved for saved in self._furthest_first if saved.stamp.fits(file)), None)
+        return saved if saved and saved.stamp.seq == self.last_seq(saved.journal_id) else None
 
-def known_synced(files: SessionFiles, journal_id: str, size: int) -> int:
-    """Zeros before this offset cannot come from a power loss, whatever the journal still says."""
-    saved = _load_state(files)
-    if saved is None or saved.journal_id != journal_id or saved.stamp.offset > size:
-        return 0
-    return saved.synced
+    def last_seq(self, journal_id: str) -> int:
+        """How far this journal is known to have gone. With no id, how far any did."""
+        states = (s for s in self._furthest_first if journal_id in ("", s.journal_id))
+        return next((saved.stamp.seq for saved in states), 0)
 
+    def synced(self, journal_id: str, size: int) -> int:
+        """Zeros before this offset cannot come from a power loss, whatever the journal says."""
+        states = (s for s in self._furthest_first if s.journal_id == journal_id)
+        return next((saved.synced for saved in states if saved.stamp.offset <= size), 0)
 
-def last_known_seq(files: SessionFiles, journal_id: str) -> int:
-    saved = _load_state(files)
-    return saved.stamp.seq if saved is not None and saved.journal_id == journal_id else 0
+    def unsettle(self, file: JournalFile) -> None:
+        """Take the idle mark away, durably, before an append: the first release trusts its name."""
+        files = self._files
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if self._open is not None and self.fitting(file) is self._open:
+                os.unlink(files.idle_state)
+            else:
+                os.replace(files.idle_state, files.open_state)
+        with contextlib.suppress(FileNotFoundError):
+            disk.sync_directory(files.layout.cache)
+        # Or a cache directory that was just deleted could come back, old marks and all.
+        disk.sync_directory(files.layout.root)
 
 
 def save_state(files: SessionFiles, saved: SavedState) -> None:
-    store(files.idle_state if saved.idle else files.open_state, saved)
-    with contextlib.suppress(OSError):
-        os.unlink(files.open_state if saved.idle else files.idle_state)
+    if store(files.layout, files.idle_state if saved.idle else files.open_state, saved):
+        with contextlib.suppress(OSError):
+            os.unlink(files.open_state if saved.idle else files.idle_state)
 
 
-def unsettle(files: SessionFiles) -> None:
-    """Take the idle mark away, durably, before anything is appended."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        os.replace(files.idle_state, files.open_state)
-    with contextlib.suppress(FileNotFoundError):
+def forget(files: SessionFiles) -> None:
+    """Remove a session's caches, durably."""
+    removed = False
+    for path in (files.idle_state, files.open_state, files.ids, files.damage_note):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            os.unlink(path)
+            removed = True
+    if removed:
         disk.sync_directory(files.layout.cache)
-    # Or a cache directory that was just deleted could come back, old marks and all.
-    disk.sync_directory(files.layout.root)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 
 from harness_replay._tasks import log
 from harness_replay.backends.files import cache, disk
+from harness_replay.backends.files.damage_notes import DamageNotes
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import (
     HASHED_MARK,
@@ -18,7 +19,6 @@ from harness_replay.backends.files.layout import (
     file_name,
     id_from_name,
 )
-from harness_replay.backends.files.staging import version_of
 from harness_replay.backends.files.tail import read_tail
 from harness_replay.errors import ReplayError
 from harness_replay.journal.backend import Checkpoint, SessionStat
@@ -32,22 +32,41 @@ def _stems(directory: str, suffix: str) -> set[str]:
     return {name[: -len(suffix)] for name in disk.names_in(directory) if name.endswith(suffix)}
 
 
-def _id_of(layout: Layout, name: str) -> str | None:
-    if HASHED_MARK not in name:
-        return id_from_name(name)
+def version_of(status: os.stat_result) -> object:
+    return status.st_size, status.st_mtime_ns
+
+
+def id_in_header(path: str, name: str) -> str | None:
+    """The id of a session whose file name is too short to hold it."""
     try:
-        with disk.opened(f"{layout.sessions}/{name}{JOURNAL_SUFFIX}") as fd:
+        with disk.opened(path) as fd:
             found = JournalFile(fd, os.fstat(fd).st_size).header(name)
     except FileNotFoundError:
         return None
-    except ReplayError:
-        log.warning("the journal %r has a damaged header, so its session cannot be listed", name)
+    except (OSError, ReplayError) as error:
+        if isinstance(error, OSError) and error.errno in disk.PROCESS_IS_SHORT:
+            raise
+        cause = disk.explain_in_store(error) if isinstance(error, OSError) else "a damaged header"
+        log.warning("the journal %r cannot be listed, since its id is unreadable: %s", name, cause)
         return None
     return found[0].session if found and file_name(found[0].session) == name else None
 
 
+def _id_of(layout: Layout, name: str) -> str | None:
+    if HASHED_MARK not in name:
+        return id_from_name(name)
+    return id_in_header(f"{layout.sessions}/{name}{JOURNAL_SUFFIX}", name)
+
+
 def _ids_by_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:
     return {name: found for name in names if (found := _id_of(layout, name)) is not None}
+
+
+def _written_at(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:  # A link that leads nowhere, or to a place that is closed to us.
+        return os.lstat(path).st_mtime_ns
 
 
 class Pages:
@@ -92,38 +111,77 @@ class Pages:
         for session_id in self._list_by_id():
             with contextlib.suppress(FileNotFoundError):
                 path = f"{self._layout.sessions}/{file_name(session_id)}{JOURNAL_SUFFIX}"
-                written.append((-os.stat(path).st_mtime_ns, session_id))
+                written.append((-_written_at(path), session_id))
         ids = [session_id for _, session_id in sorted(written)]
         return time.monotonic(), ids, {session_id: n for n, session_id in enumerate(ids)}
 
 
-def unsettled_ids(layout: Layout) -> list[str]:
-    names = _stems(layout.sessions, JOURNAL_SUFFIX) - _stems(layout.cache, IDLE_SUFFIX)
-    return sorted(_ids_by_name(layout, names).values())
+class IdleMarks:
+    """Tells the sessions that are idle by a mark which describes their journal as it is now."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        # By file name, the journal's fingerprint when its mark was found true.
+        self._checked: dict[str, object] = {}
+
+    def unsettled_ids(self) -> list[str]:
+        layout = self._layout
+        names = _stems(layout.sessions, JOURNAL_SUFFIX)
+        marked: set[str] = set()
+        with contextlib.suppress(PermissionError, NotADirectoryError):
+            marked = names & _stems(layout.cache, IDLE_SUFFIX)
+        self._checked = idle = {
+            name: seen for name in sorted(marked) if (seen := self._check(name))
+        }
+        return sorted(_ids_by_name(layout, names - idle.keys()).values())
+
+    def _check(self, name: str) -> object:
+        """The journal's fingerprint, or None if the session needs a look."""
+        journal = f"{self._layout.sessions}/{name}{JOURNAL_SUFFIX}"
+        with contextlib.suppress(OSError):
+            status = os.stat(journal)
+            if (seen := cache.fingerprint(status)) == self._checked.get(name):
+                return seen
+            saved = cache.load(f"{self._layout.cache}/{name}{IDLE_SUFFIX}", cache.SavedState)
+            with disk.opened(journal) as fd:
+                if saved and saved.idle and saved.stamp.is_tip_of(JournalFile(fd, status.st_size)):
+                    return seen
+        return None
 
 
 def heads(
-    layout: Layout, session_ids: Collection[str], checkpoints: bool
+    layout: Layout, session_ids: Collection[str], checkpoints: bool, notes: DamageNotes
 ) -> dict[str, SessionStat]:
     found = {}
     for session_id in session_ids:
         files = SessionFiles(layout, session_id)
-        with contextlib.suppress(FileNotFoundError), disk.opened(files.journal) as fd:
-            with disk.probe(fd) as held:
-                status = os.fstat(fd)
-            saved = (
-                cache.saved_state(files, JournalFile(fd, status.st_size)) if checkpoints else None
-            )
-            found[session_id] = SessionStat(
-                status.st_size,
-                version_of(status),
-                held,
-                checkpoint=saved.checkpoint if saved else None,
-                current=saved is not None and saved.stamp.offset == status.st_size,
-            )
-        if files.is_deleted:
-            found[session_id] = SessionStat(0, None, held=False, deleted=True)
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                found[session_id] = _head(files, checkpoints, notes)
+            if files.is_deleted:
+                found[session_id] = SessionStat(0, None, held=False, deleted=True)
+        except OSError as error:
+            if error.errno in disk.PROCESS_IS_SHORT:
+                raise
+            # It is not absent, and is no reason to fail the others. Whoever reads it learns why.
+            size = found[session_id].size_bytes if session_id in found else 0
+            found[session_id] = SessionStat(size, error.errno, held=False)
     return found
+
+
+def _head(files: SessionFiles, checkpoints: bool, notes: DamageNotes) -> SessionStat:
+    with disk.opened(files.journal) as fd:
+        with disk.probe(fd) as held:
+            status = os.fstat(fd)
+        head = SessionStat(status.st_size, version_of(status), held)
+        if not checkpoints:
+            return head
+        saved = cache.SavedStates(files).fitting(JournalFile(fd, status.st_size))
+    return head._replace(
+        checkpoint=saved.checkpoint if saved else None,
+        current=saved is not None and saved.stamp.offset == status.st_size,
+        damage_met_at=notes.seqs(files),
+    )
 
 
 def remember(files: SessionFiles, checkpoint: Checkpoint) -> None:
@@ -134,8 +192,8 @@ def remember(files: SessionFiles, checkpoint: Checkpoint) -> None:
     ):
         if held or files.is_deleted:
             return
-        tail = read_tail(fd, files)
-        if tail.seq and tail.seq == checkpoint.seq and not tail.damaged:
+        tail = read_tail(fd, files, cache.SavedStates(files))
+        if tail.seq and tail.seq == checkpoint.seq and not tail.fault(files):
             file, status = JournalFile(fd, tail.end), os.fstat(fd)
             try:
                 file.write_again(tail.synced)

@@ -2,14 +2,24 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import sys
 import time
 from collections.abc import Iterator
 
-from harness_replay._ids import new_id
+try:
+    import fcntl
+except ImportError:  # Windows, which has no directory store but writes exports.
+    HAS_LOCKS = False
+else:
+    HAS_LOCKS = True
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+# These say nothing about the file that was asked for.
+PROCESS_IS_SHORT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+# How file systems say that they lack a kind of sync. One that fails, as with EIO, is an error.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY)
 _PROBE_RETRIES = 100
 _PROBE_PAUSE_SECONDS = 0.001
 
@@ -22,7 +32,8 @@ def _drop_locks_in_child() -> None:
         os.close(_locked_descriptors.pop())
 
 
-os.register_at_fork(after_in_child=_drop_locks_in_child)
+if HAS_LOCKS:
+    os.register_at_fork(after_in_child=_drop_locks_in_child)
 
 
 def explain(error: OSError) -> str:
@@ -31,9 +42,17 @@ def explain(error: OSError) -> str:
     return error.strerror or str(error)
 
 
+def explain_in_store(error: OSError) -> str:
+    """`explain`, for a file of a store."""
+    if error.errno != errno.EACCES or not isinstance(error.filename, str):
+        return explain(error)
+    place = "/".join(error.filename.split("/")[-2:])
+    return f"{explain(error)} for {place!r}; the whole store must belong to its user (`chown -R`)"
+
+
 @contextlib.contextmanager
 def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
-    fd = os.open(path, flags, 0o600)
+    fd = os.open(path, flags)
     try:
         yield fd
     finally:
@@ -41,22 +60,26 @@ def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
 
 
 def sync(fd: int) -> None:
-    if sys.platform == "darwin":
-        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-    else:
-        os.fdatasync(fd)
-
-
-def sync_directory(path: str) -> None:
-    with opened(path) as fd:
+    """The strongest sync that the file system has."""
+    try:
+        if sys.platform == "darwin":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        else:
+            getattr(os, "fdatasync", os.fsync)(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
         os.fsync(fd)
 
 
-def make_directory(path: str) -> None:
-    """Create it for the owner alone, durably. The parent must exist."""
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-    sync_directory(os.path.dirname(path))
+def sync_directory(path: str) -> None:
+    """Does nothing where a directory cannot be opened or synced, as SQLite does."""
+    try:
+        with opened(path) as fd:
+            os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF, errno.EACCES, errno.EPERM):
+            raise
 
 
 def write_at(fd: int, data: bytes, offset: int) -> None:
@@ -66,21 +89,13 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
         rest, offset = rest[written:], offset + written
 
 
-def replace_file(path: str, data: bytes, *, durable: bool) -> None:
-    """Readers see the old file or the new one, never a part."""
-    directory = os.path.dirname(path)
-    temporary = f"{directory}/.{new_id()}.tmp"
+def exists(path: str) -> bool:
+    """Unlike `os.path.exists`, this raises when it cannot tell."""
     try:
-        with opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-            write_at(fd, data, 0)
-            if durable:
-                sync(fd)
-        os.replace(temporary, path)
-    except OSError:
-        remove(temporary)
-        raise
-    if durable:
-        sync_directory(directory)
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def remove(path: str) -> None:
@@ -114,9 +129,8 @@ def probe(fd: int) -> Iterator[bool]:
             fcntl.flock(fd, fcntl.LOCK_UN)
 
 
-def open_locked(path: str, *, create: bool) -> int | None:
-    """Open a journal as its one writer. None if it has another."""
-    fd = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
+def locked(fd: int) -> int | None:
+    """Become an open journal's one writer. If it has another, close it and give None."""
     _locked_descriptors.add(fd)
     try:
         for _ in range(_PROBE_RETRIES):

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+from harness_replay._tasks import log
 from harness_replay.backends.files import disk
 from harness_replay.backends.files.layout import Layout, SessionFiles, file_name
 
@@ -13,17 +14,32 @@ def _path(files: SessionFiles, request_id: str) -> str:
 
 
 def post(files: SessionFiles, request_id: str, request: bytes) -> None:
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(files.layout.inbox, 0o700)
-    disk.replace_file(_path(files, request_id), request, durable=False)
+    files.layout.owner.make_directory(files.layout.inbox, durable=False)
+    files.layout.owner.replace_file(_path(files, request_id), request, durable=False)
+
+
+@contextlib.contextmanager
+def _passing_over_forbidden() -> Iterator[None]:
+    """Such a request's sender is told that it was not taken. Other work must go on."""
+    try:
+        yield
+    except PermissionError as error:
+        log.warning("a request cannot be read: %s", disk.explain_in_store(error))
+
+
+def _names(layout: Layout) -> list[str]:
+    with _passing_over_forbidden():
+        return disk.names_in(layout.inbox)
+    return []
 
 
 def read(files: SessionFiles) -> dict[str, bytes]:
     found = []
-    for name in disk.names_in(files.layout.inbox):
+    for name in _names(files.layout):
         owner, _, request_id = name.partition(".")
         if owner == files.name:
             with (
+                _passing_over_forbidden(),
                 contextlib.suppress(FileNotFoundError),
                 open(_path(files, request_id), "rb") as file,
             ):
@@ -36,5 +52,5 @@ def withdraw(files: SessionFiles, request_id: str) -> None:
 
 
 def ids_with_requests(layout: Layout, session_ids: Collection[str]) -> list[str]:
-    owners = {name.partition(".")[0] for name in disk.names_in(layout.inbox)}
+    owners = {name.partition(".")[0] for name in _names(layout)}
     return [id_ for id_ in session_ids if file_name(id_) in owners] if owners else []

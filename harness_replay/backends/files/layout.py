@@ -7,6 +7,7 @@ import re
 from urllib.parse import unquote
 
 from harness_replay.backends.files import disk
+from harness_replay.backends.files.owner import Owner
 from harness_replay.errors import SessionDeletedError, StoreError
 
 JOURNAL_SUFFIX = ".jsonl"
@@ -32,8 +33,9 @@ def id_from_name(name: str) -> str | None:
 
 
 class Layout:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, owner: Owner | None = None) -> None:
         self.root = root
+        self.owner = owner or Owner()
         self.sessions = f"{root}/sessions"
         self.blobs = f"{root}/blobs"
         self.deleted = f"{root}/deleted"
@@ -42,23 +44,30 @@ class Layout:
 
     def prepare(self, *, read_only: bool) -> None:
         """Check that the root is a store, making it one if that is allowed."""
-        if os.path.isdir(self.sessions):
-            return
-        if os.path.isdir(f"{self.root}/streams"):
-            raise StoreError(f"{self.root!r} is a looprig store; put 'looprig:' before its path")
-        if read_only:
-            if os.path.isdir(self.root) and not os.listdir(self.root):
-                return
-            raise StoreError(f"there is no store at {self.root!r}; check the path")
-        os.makedirs(self.root, 0o700, exist_ok=True)
-        os.makedirs(self.sessions, 0o700, exist_ok=True)
+        if not (disk.exists(self.sessions) and os.path.isdir(self.sessions)):
+            if os.path.isdir(f"{self.root}/streams"):
+                raise StoreError(
+                    f"{self.root!r} is a looprig store; put 'looprig:' before its path"
+                )
+            if read_only:
+                if os.path.isdir(self.root) and not os.listdir(self.root):
+                    return
+                raise StoreError(f"there is no store at {self.root!r}; check the path")
+            os.makedirs(self.root, 0o700, exist_ok=True)
+            with contextlib.suppress(OSError):  # Where root cannot give it away, it is root's.
+                Owner.of(self.root).make_directory(self.sessions, durable=False)
+            os.makedirs(self.sessions, 0o700, exist_ok=True)
+        # Not the root's owner: a mounted volume often belongs to someone else than its user.
+        self.owner = Owner.of(self.sessions)
+        if not read_only:
+            with contextlib.suppress(OSError):  # Now, since a full disk will have no room for it.
+                self.owner.make_directory(self.deleted, durable=False)
 
     def sync_way_to_journals(self) -> None:
         """For each new journal: whoever made the directories may not have lived to sync them."""
         disk.sync_directory(self.sessions)
         disk.sync_directory(self.root)
-        with contextlib.suppress(PermissionError):  # The parent may be closed to us.
-            disk.sync_directory(os.path.dirname(self.root))
+        disk.sync_directory(os.path.dirname(self.root))
 
 
 class SessionFiles:
@@ -74,16 +83,20 @@ class SessionFiles:
         self.idle_state = f"{layout.cache}/{name}{IDLE_SUFFIX}"
         self.open_state = f"{layout.cache}/{name}.open"
         self.ids = f"{layout.cache}/{name}.ids"
+        self.damage_note = f"{layout.cache}/{name}.damage"
 
     @property
     def is_deleted(self) -> bool:
-        return os.path.exists(self.tombstone)
+        return disk.exists(self.tombstone)
 
     def refuse_if_deleted(self) -> None:
         if self.is_deleted:
             raise SessionDeletedError.naming(self.session_id)
 
     def put_blob(self, sha256: str, data: bytes) -> None:
-        disk.make_directory(self.layout.blobs)
-        disk.make_directory(self.blobs)
-        disk.replace_file(f"{self.blobs}/{sha256}", data, durable=True)
+        self.make_blob_directory()
+        self.layout.owner.replace_file(f"{self.blobs}/{sha256}", data, durable=True)
+
+    def make_blob_directory(self) -> None:
+        self.layout.owner.make_directory(self.layout.blobs, durable=True)
+        self.layout.owner.make_directory(self.blobs, durable=True)

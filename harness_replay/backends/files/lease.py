@@ -1,5 +1,10 @@
-"""Writing a journal. The lease is an exclusive `flock` on the file itself."""
+"""Writing a journal. The lease is an exclusive `flock` on the file itself.
 
+Some file systems grant that lock to everyone, so no write relies on it. A journal is open for
+appending only, and a writer checks the file before each write and its own bytes after it.
+"""
+
+import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -7,12 +12,12 @@ from functools import partial
 from harness_replay._tasks import log
 from harness_replay.backends.files import cache, disk, lines
 from harness_replay.backends.files.id_index import IdIndex, slot_of
-from harness_replay.backends.files.journal_file import JournalFile, damage
+from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.snapshot import unreadable
-from harness_replay.backends.files.tail import Tail, read_tail
+from harness_replay.backends.files.tail import Tail, read_tail, unchanged
 from harness_replay.backends.files.threads import Threads
-from harness_replay.errors import WriteError
+from harness_replay.errors import LeaseLostError, WriteError
 from harness_replay.journal.backend import Checkpoint, Entry, KnownIdsError
 from harness_replay.limits import KIB, MIB
 
@@ -23,10 +28,26 @@ _UNINDEXED_BYTES_AT_RELEASE = 256 * KIB
 _UNINDEXED_BYTES_WHILE_HELD = 32 * MIB
 
 
+_APPENDING = os.O_RDWR | os.O_APPEND
+
+
 def write_failure(files: SessionFiles, error: OSError) -> WriteError:
+    return _doubtful_write(files, disk.explain_in_store(error))
+
+
+def _doubtful_write(files: SessionFiles, cause: str) -> WriteError:
     return WriteError(
-        f"a write to session {files.session_id!r} failed ({disk.explain(error)}) and is maybe "
+        f"a write to session {files.session_id!r} failed ({cause}) and is maybe "
         "written; mend the cause, open the session again and publish the same events",
+        session_id=files.session_id,
+    )
+
+
+def _overtaken(files: SessionFiles) -> LeaseLostError:
+    return LeaseLostError(
+        f"something else has changed the journal of session {files.session_id!r}, so nothing was "
+        "written; open the session again. If it was another writer, this file system's locks do "
+        "not work: keep the store on a local disk or in a Docker volume",
         session_id=files.session_id,
     )
 
@@ -38,24 +59,29 @@ class Appender:
         """Make the file ready for appends: cut what is unfinished, and refuse damage."""
         self.fd = fd
         self.files = files
-        tail = read_tail(fd, files)
-        if tail.damaged:
-            raise damage(files.session_id, tail.seq + 1, tail.end)
-        if (unfinished := os.fstat(fd).st_size - tail.end) > 0:
+        states, before = cache.SavedStates(files), os.fstat(fd)
+        tail = read_tail(fd, files, states)
+        if fault := tail.fault(files):
+            raise fault
+        file = JournalFile(fd, tail.end)
+        states.unsettle(file)
+        if (unfinished := max(0, before.st_size - tail.end)) > 0:
+            if not unchanged(fd, before):  # Its writer is alive.
+                raise _overtaken(files)
             log.info(
                 "session %r: cut %d bytes of an unfinished write", files.session_id, unfinished
             )
             os.ftruncate(fd, tail.end)
+        saved = states.fitting(file)
         if not tail.start:
-            disk.write_at(fd, lines.header_line(files.session_id), 0)
-            tail = read_tail(fd, files)
-        file = JournalFile(fd, tail.end)
-        saved = cache.saved_state(files, file)
-        if saved is None and (known := cache.last_known_seq(files, tail.journal_id)) > tail.seq:
-            message = "session %r reached seq %d and now ends at %d: it was cut, or restored"
-            log.warning(message, files.session_id, known, tail.seq)
-        if unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
-            file.write_again(tail.synced if tail.seq else 0)
+            if os.fstat(fd).st_size:
+                raise _overtaken(files)
+            self._write(lines.header_line(files.session_id), 0)
+            tail = read_tail(fd, files, states)
+            file = JournalFile(fd, tail.end)
+        elif unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
+            with disk.opened(files.journal, os.O_RDWR) as in_place:
+                JournalFile(in_place, tail.end).write_again(tail.synced if tail.seq else 0)
         if not tail.seq:
             files.layout.sync_way_to_journals()
         self.tail = tail
@@ -72,17 +98,39 @@ class Appender:
         large = sum([len(entry.body) for entry in entries[:-1]]) > _LARGE_WRITE_BYTES
         seq, end = tail.seq, tail.end
         try:
+            self._refuse_if_behind()
             for part in (entries[:-1], entries[-1:]) if large else (entries,):
                 synced = end
                 data = lines.frame(part, seq + 1, lines.seed_after(closing) or 0, synced)
-                disk.write_at(self.fd, data, end)
-                disk.sync(self.fd)
+                self._write(data, end)
                 seq, end, closing = seq + len(part), end + len(data), data[-lines.CLOSING_BYTES :]
         except OSError as error:
             raise write_failure(self.files, error) from error
         self.tail, self._closing = Tail(tail.start, end, seq, synced, tail.journal_id), closing
         for seq, slot in enumerate(slots, tail.seq + 1):
             self.index.add(slot, seq)
+
+    def _refuse_if_behind(self) -> None:
+        tail, status = self.tail, os.fstat(self.fd)
+        if status.st_size == tail.end and status.st_nlink:
+            return
+        if disk.exists(self.files.journal) and os.stat(self.files.journal).st_size < tail.end:
+            # Nobody else knows how far it went. An empty state is one that has to be rebuilt.
+            self._save_state(b"", idle=False, clean_close=False)
+        raise _overtaken(self.files)
+
+    def _write(self, data: bytes, offset: int) -> None:
+        """If a rival came first, the bytes land after the rival's and not on them."""
+        disk.write_at(self.fd, data, offset)
+        disk.sync(self.fd)
+        closing = data[-lines.CLOSING_BYTES :]
+        if os.pread(self.fd, len(closing), offset + len(data) - len(closing)) == closing:
+            return
+        # There they fail their checksum, so nobody can have built on them.
+        start = os.fstat(self.fd).st_size - len(data)
+        if start >= 0 and os.pread(self.fd, len(data), start) == data:
+            os.ftruncate(self.fd, start)
+        raise _doubtful_write(self.files, "another writer wrote at the same moment")
 
     def find(self, record_ids: Collection[str]) -> dict[str, int]:
         try:
@@ -103,14 +151,22 @@ class Appender:
         tail = self.tail
         if checkpoint.seq != tail.seq:
             return
-        stamp = cache.Stamp(tail.seq, tail.end, self._closing)
         allowed = _UNINDEXED_BYTES_AT_RELEASE if releasing else _UNINDEXED_BYTES_WHILE_HELD
         if tail.end - self.index.stamp.offset > allowed:
-            self.index.stamp = stamp
-            cache.store(self.files.ids, self.index)
+            self.index.stamp = self._stamp
+            cache.store(self.files.layout, self.files.ids, self.index)
         idle = checkpoint.idle and releasing
-        saved = cache.SavedState(stamp, tail.journal_id, tail.synced, checkpoint.state, idle)
-        saved.clean_close = releasing
+        self._save_state(checkpoint.state, idle=idle, clean_close=releasing)
+
+    @property
+    def _stamp(self) -> cache.Stamp:
+        return cache.Stamp(self.tail.seq, self.tail.end, self._closing)
+
+    def _save_state(self, state: bytes, *, idle: bool, clean_close: bool) -> None:
+        tail = self.tail
+        saved = cache.SavedState(
+            self._stamp, tail.journal_id, tail.synced, state, idle, clean_close
+        )
         cache.save_state(self.files, saved)
 
     def close(self, checkpoint: Checkpoint | None) -> None:
@@ -121,11 +177,31 @@ class Appender:
             disk.close_locked(self.fd)
 
 
+def _open_journal(files: SessionFiles) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return os.open(files.journal, _APPENDING)
+    cache.forget(files)  # Of a journal that was removed by hand, or that a backup did not have.
+    with contextlib.suppress(FileExistsError):
+        return files.layout.owner.create_file(files.journal, _APPENDING)
+    return os.open(files.journal, _APPENDING)
+
+
+def warn_if_lock_is_shared(files: SessionFiles) -> None:
+    """Blocking. Call it while the journal is locked."""
+    with contextlib.suppress(OSError), disk.opened(files.journal) as fd, disk.probe(fd) as held:
+        if not held:
+            log.warning(
+                "file locks exclude nobody in %r, so let only one process use the store, or move "
+                "it to a local disk or a Docker volume",
+                files.layout.root,
+            )
+
+
 def lock_journal(files: SessionFiles) -> Appender | None:
     """Blocking. None if another writer holds the journal."""
     try:
         files.refuse_if_deleted()
-        fd = disk.open_locked(files.journal, create=True)
+        fd = disk.locked(_open_journal(files))
         if fd is None:
             return None
         try:
@@ -133,7 +209,6 @@ def lock_journal(files: SessionFiles) -> Appender | None:
                 disk.remove(files.journal)
                 files.refuse_if_deleted()
             if os.fstat(fd).st_nlink:
-                cache.unsettle(files)
                 return Appender(fd, files)
         except BaseException:
             disk.close_locked(fd)
@@ -142,7 +217,8 @@ def lock_journal(files: SessionFiles) -> Appender | None:
         return None
     except OSError as error:
         raise WriteError(
-            f"session {files.session_id!r} cannot be opened for writing: {disk.explain(error)}",
+            f"session {files.session_id!r} cannot be opened for writing: "
+            + disk.explain_in_store(error),
             session_id=files.session_id,
         ) from error
 

@@ -1,10 +1,11 @@
 """Reading pages of a journal, with no lease."""
 
 import asyncio
+import contextlib
 import errno
 
 from harness_replay import _tasks
-from harness_replay.backends.files import disk, lines
+from harness_replay.backends.files import cache, disk, lines
 from harness_replay.backends.files.journal_file import BLOCK_BYTES, JournalFile, damage
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.tail import Tail, read_tail
@@ -15,7 +16,8 @@ from harness_replay.journal.backend import PAGE_BYTES
 
 def unreadable(files: SessionFiles, seq: int, error: OSError) -> ReplayReadError:
     return ReplayReadError(
-        f"the journal of session {files.session_id!r} cannot be read: {disk.explain(error)}",
+        f"the journal of session {files.session_id!r} cannot be read: "
+        + disk.explain_in_store(error),
         session_id=files.session_id,
         seq=seq,
     )
@@ -24,9 +26,20 @@ def unreadable(files: SessionFiles, seq: int, error: OSError) -> ReplayReadError
 def durable_tail(files: SessionFiles) -> Tail:
     """Blocking. Another process's bytes can be read before they are synced, so this syncs them."""
     try:
+        tail = _synced_tail(files)
+        if not tail.seq:  # A delete may have come between.
+            files.refuse_if_deleted()
+        return tail
+    except OSError as error:
+        raise unreadable(files, 1, error) from error
+
+
+def _synced_tail(files: SessionFiles) -> Tail:
+    try:
         files.refuse_if_deleted()
+        saved = cache.SavedStates(files)
         with disk.opened(files.journal) as fd:
-            tail = read_tail(fd, files)
+            tail = read_tail(fd, files, saved)
             try:
                 disk.sync(fd)
             except OSError as error:
@@ -34,10 +47,7 @@ def durable_tail(files: SessionFiles) -> Tail:
                     raise
             return tail
     except FileNotFoundError:
-        files.refuse_if_deleted()
         return Tail()
-    except OSError as error:
-        raise unreadable(files, 1, error) from error
 
 
 class FileSnapshot:
@@ -46,7 +56,7 @@ class FileSnapshot:
         self._files = files
         self._tail = tail
         self.tip = tail.seq
-        self.fault = damage(files.session_id, tail.seq + 1, tail.end) if tail.damaged else None
+        self.fault = tail.fault(files)
         # The seq after the last page and its offset, which spare a reader the search.
         self._following = (1, tail.start)
         # For a long read, a thread fetches and checks the next page while the caller decodes.
@@ -75,7 +85,8 @@ class FileSnapshot:
                 else:
                     offset, page = file.page(tail.start, first, wanted)
         except OSError as error:
-            self._files.refuse_if_deleted()
+            with contextlib.suppress(OSError):
+                self._files.refuse_if_deleted()
             raise unreadable(self._files, first, error) from error
         if not page:
             raise damage(self._files.session_id, first, offset)

@@ -1,4 +1,4 @@
-"""Making a whole journal out of sight, and deleting one."""
+"""Making a whole journal out of sight."""
 
 import contextlib
 import os
@@ -7,22 +7,13 @@ import time
 from collections.abc import Sequence
 
 from harness_replay._ids import new_id
-from harness_replay.backends.files import cache, disk, inbox
-from harness_replay.backends.files.layout import (
-    HASHED_MARK,
-    JOURNAL_SUFFIX,
-    Layout,
-    SessionFiles,
-    file_name,
-    id_from_name,
-)
+from harness_replay.backends.files import disk
+from harness_replay.backends.files.layout import Layout, SessionFiles
 from harness_replay.backends.files.lease import Appender, lock_journal, write_failure
 from harness_replay.backends.files.snapshot import durable_tail
 from harness_replay.backends.files.threads import Threads
-from harness_replay.backends.paging import page_of_ids
 from harness_replay.errors import LeaseHeldError, ReplayError, SessionExistsError
 from harness_replay.journal.backend import Entry
-from harness_replay.limits import MAX_ID_CHARS
 
 # How long a staging directory may go without a locked journal, at its start and at its end.
 _SETTING_UP_SECONDS = 600
@@ -32,11 +23,11 @@ def _staging_root(layout: Layout) -> str:
     return f"{layout.root}/staging"
 
 
-def _sweep_staging(layout: Layout) -> None:
+def sweep_staging(layout: Layout) -> None:
     """Remove what killed imports left behind."""
     for name in disk.names_in(_staging_root(layout)):
         staged = Layout(f"{_staging_root(layout)}/{name}")
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             if _is_abandoned(staged):
                 shutil.rmtree(staged.root, ignore_errors=True)
 
@@ -50,46 +41,23 @@ def _is_abandoned(staged: Layout) -> bool:
     return time.time() - os.stat(staged.root).st_mtime > _SETTING_UP_SECONDS
 
 
-def sweep(layout: Layout) -> None:
-    """Blocking. Free what killed imports and deletes left behind."""
-    _sweep_staging(layout)
-    journals = set(disk.names_in(layout.sessions))
-    for name in disk.names_in(layout.deleted):
-        if name + JOURNAL_SUFFIX in journals and (session_id := _deleted_id(layout, name)):
-            with contextlib.suppress(LeaseHeldError):
-                delete_session(SessionFiles(layout, session_id), None)
-
-
-def deleted_ids(layout: Layout, after: str | None, limit: int) -> list[str]:
-    """Blocking."""
-    ids = filter(None, (_deleted_id(layout, name) for name in disk.names_in(layout.deleted)))
-    return page_of_ids(dict.fromkeys(ids, 0), after=after, limit=limit, recent=False)
-
-
-def _deleted_id(layout: Layout, name: str) -> str | None:
-    if HASHED_MARK not in name:
-        return id_from_name(name)
-    with open(f"{layout.deleted}/{name}", encoding="utf-8", errors="replace") as tombstone:
-        session_id = tombstone.read(MAX_ID_CHARS)
-    return session_id if file_name(session_id) == name else None
-
-
 def _check_vacant(files: SessionFiles) -> None:
     try:
         tail = durable_tail(files)
     except ReplayError as error:
         raise SessionExistsError.naming(files.session_id) from error
-    if tail.seq or tail.damaged:
+    if tail.seq or tail.fault(files):
         raise SessionExistsError.naming(files.session_id)
 
 
 def begin_staging(files: SessionFiles) -> Appender:
     """Blocking. The new journal is written to a small store of its own inside this one."""
     _check_vacant(files)
-    _sweep_staging(files.layout)
-    disk.make_directory(_staging_root(files.layout))
-    layout = Layout(f"{_staging_root(files.layout)}/{new_id()}")
-    layout.prepare(read_only=False)
+    sweep_staging(files.layout)
+    owner, root = files.layout.owner, _staging_root(files.layout)
+    layout = Layout(f"{root}/{new_id()}", owner)
+    for directory in (root, layout.root, layout.sessions):
+        owner.make_directory(directory, durable=False)
     appender = lock_journal(SessionFiles(layout, files.session_id))
     if appender is None:
         raise LeaseHeldError.naming(files.session_id)
@@ -121,8 +89,7 @@ class FileStaging:
             if placeholder is None or placeholder.tail.seq:
                 raise SessionExistsError.naming(files.session_id)
             if blobs := disk.names_in(staged.blobs):
-                disk.make_directory(files.layout.blobs)
-                disk.make_directory(files.blobs)
+                files.make_blob_directory()
                 for name in blobs:
                     os.replace(f"{staged.blobs}/{name}", f"{files.blobs}/{name}")
                 disk.sync_directory(files.blobs)
@@ -137,37 +104,3 @@ class FileStaging:
     def _discard(self) -> None:
         shutil.rmtree(self._appender.files.layout.root, ignore_errors=True)
         self._appender.close(None)
-
-
-def version_of(status: os.stat_result) -> object:
-    return status.st_size, status.st_mtime_ns
-
-
-def delete_session(files: SessionFiles, if_version: object) -> bool:
-    """Blocking. The tombstone comes first and the journal goes last, so it can be run again."""
-    try:
-        fd = disk.open_locked(files.journal, create=False)
-    except FileNotFoundError:
-        return False
-    if fd is None:
-        raise LeaseHeldError.naming(files.session_id)
-    try:
-        status = os.fstat(fd)
-        if not status.st_nlink:  # An import replaced the file that we opened, or it was deleted.
-            return delete_session(files, if_version)
-        if if_version not in (None, version_of(status)):
-            return False
-        cache.unsettle(files)
-        disk.make_directory(files.layout.deleted)
-        disk.replace_file(files.tombstone, files.session_id.encode(), durable=True)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(files.blobs)
-        _sweep_staging(files.layout)
-        for request_id in inbox.read(files):
-            inbox.withdraw(files, request_id)
-        for path in (files.open_state, files.ids, files.journal):
-            disk.remove(path)
-        disk.sync_directory(files.layout.sessions)
-        return True
-    finally:
-        disk.close_locked(fd)

@@ -7,6 +7,7 @@
 | part of a line                                        | unfinished | the last  | last whole  |
 | zeroed sectors, beyond what is known to be synced     | unfinished | batch     | batch       |
 | a whole record and a wrong byte, or any other line    | damaged    | raise     | refuses     |
+| anything, where cache/ knows of later records         | truncated  | raise     | refuses     |
 """
 
 import os
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from harness_replay.backends.files import cache, lines
 from harness_replay.backends.files.journal_file import JournalFile, damage
 from harness_replay.backends.files.layout import SessionFiles
-from harness_replay.errors import ReplayReadError
+from harness_replay.errors import JournalTruncatedError, ReplayReadError
 
 SECTOR_BYTES = 512
 
@@ -34,28 +35,46 @@ class Tail(NamedTuple):
     synced: int = 0
     journal_id: str = ""
     damaged: bool = False
+    # The last seq that the store knows this journal to have had.
+    known_seq: int = 0
+
+    def fault(self, files: SessionFiles) -> ReplayReadError | None:
+        """What a reader gets in place of the end, and a writer in place of the lease."""
+        if self.damaged:
+            return damage(files.session_id, self.seq + 1, self.end)
+        return truncation(files, self.seq, self.known_seq) if self.known_seq > self.seq else None
 
 
-def read_tail(fd: int, files: SessionFiles) -> Tail:
+def truncation(files: SessionFiles, seq: int, known_seq: int) -> JournalTruncatedError:
+    return JournalTruncatedError(
+        f"the journal of session {files.session_id!r} reached seq {known_seq} and now ends at "
+        f"{seq}: it was cut, or restored from a backup. Put the whole file back or, to go on "
+        f"from what is left, delete cache/{files.name}.* in the store",
+        session_id=files.session_id,
+        seq=seq + 1,
+    )
+
+
+def read_tail(fd: int, files: SessionFiles, saved: cache.SavedStates) -> Tail:
     """Safe without the lease. Raises a ReplayError if the header is bad."""
     while True:
         before = os.fstat(fd)
         try:
-            tail = _classify(JournalFile(fd, before.st_size), files)
-            if not tail.damaged or _unchanged(fd, before):
-                return tail
+            tail = _classify(JournalFile(fd, before.st_size), files, saved)
+            if not tail.damaged or unchanged(fd, before):
+                return tail._replace(known_seq=saved.last_seq(tail.journal_id))
         except ReplayReadError:
-            if _unchanged(fd, before):
+            if unchanged(fd, before):
                 raise
 
 
-def _unchanged(fd: int, before: os.stat_result) -> bool:
+def unchanged(fd: int, before: os.stat_result) -> bool:
     """Otherwise a new writer may have cut an unfinished write while we were reading it."""
     after = os.fstat(fd)
     return (after.st_size, after.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
 
 
-def _classify(file: JournalFile, files: SessionFiles) -> Tail:
+def _classify(file: JournalFile, files: SessionFiles, saved: cache.SavedStates) -> Tail:
     found = file.header(files.session_id)
     if found is None:
         return Tail()
@@ -69,7 +88,7 @@ def _classify(file: JournalFile, files: SessionFiles) -> Tail:
         )
     synced = _synced_offset(file, start)
     intact = file.intact_until(synced)
-    if intact == file.size or _is_unfinished(file, intact, files, header.journal):
+    if intact == file.size or _is_unfinished(file, intact, saved.synced(header.journal, file.size)):
         ends = file.line_ends_before(intact, start)
         end = next((offset for offset, last in ends if lines.trailer(last)[0]), start)
         if (seq := _seq_before(file, end, start)) is not None:
@@ -91,7 +110,7 @@ def _synced_offset(file: JournalFile, start: int) -> int:
     return start
 
 
-def _is_unfinished(file: JournalFile, offset: int, files: SessionFiles, journal_id: str) -> bool:
+def _is_unfinished(file: JournalFile, offset: int, known_synced: int) -> bool:
     seed = file.seed_at(offset)
     if seed is None:
         return False
@@ -100,7 +119,7 @@ def _is_unfinished(file: JournalFile, offset: int, files: SessionFiles, journal_
         first, end = offset + zeros.start(), offset + zeros.end()
         starts_a_sector = first == offset or first % SECTOR_BYTES == 0
         if starts_a_sector and (end == file.size or end % SECTOR_BYTES == 0):
-            return first >= cache.known_synced(files, journal_id, file.size)
+            return first >= known_synced
     is_a_fragment = offset + len(line) == file.size and not line.endswith(b"\n")
     return is_a_fragment and not lines.starts_with_whole_record(line, seed)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -64,6 +65,7 @@ class Threads:
         # One item for each thread that no job has claimed.
         self._idle: list[None] = []
         self._started = 0
+        self._pid = os.getpid()
         self.close = weakref.finalize(self, self._jobs.put, None)
 
     def run(self, function: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
@@ -82,6 +84,8 @@ class Threads:
     ) -> asyncio.Future[T]:
         if not self.close.alive:
             raise StoreClosedError("the harness is closed; connect again")
+        if os.getpid() != self._pid:  # A fork copies no threads, so the job would wait for good.
+            raise StoreClosedError.after_fork()
         if self._idle:
             self._idle.pop()
         elif self._started < MAX_THREADS:
