@@ -25,7 +25,10 @@ def _staging_root(layout: Layout) -> str:
 
 def sweep_staging(layout: Layout) -> None:
     """Remove what killed imports left behind."""
-    for name in disk.names_in(_staging_root(layout)):
+    names: list[str] = []
+    with contextlib.suppress(PermissionError):  # Another user's leftovers must not stop a delete.
+        names = disk.names_in(_staging_root(layout))
+    for name in names:
         staged = Layout(f"{_staging_root(layout)}/{name}")
         with contextlib.suppress(FileNotFoundError, PermissionError):
             if _is_abandoned(staged):
