@@ -10,6 +10,7 @@ import pytest
 
 import harness_replay as hr
 from harness_replay import operations
+from harness_replay.backends.files import catalog
 from tests.operations.helpers import files_under
 from tests.support.events import Note, history, read_to_error, texts
 
@@ -45,6 +46,24 @@ async def test_a_second_copy_to_one_place_hides_nothing(connect, tmp_path, answe
         assert len(await copy.resumable_turns()) == answered
     await copy.interrupt("chat")
     assert await state(copy) == "idle"
+
+
+async def test_a_mark_is_checked_once_for_all_harnesses_until_its_journal_changes(
+    connect, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(catalog, "_MIN_CHECKS_TO_SAVE", 1)
+    ours, theirs = await connect(tmp_path / "ours"), await connect(tmp_path / "theirs")
+    await chat(ours)
+    before = files_under(tmp_path)
+    await (await connect(tmp_path / "ours", read_only=True)).open_gates()
+    assert files_under(tmp_path) == before
+    await ours.open_gates()
+    with monkeypatch.context() as patch:
+        patch.delattr(catalog.IdleMarks, "_mark_fits")
+        assert await (await connect(tmp_path / "ours")).open_gates() == []
+    gate = await chat(theirs, gate=True)
+    copy_over(tmp_path / "theirs/sessions", tmp_path / "ours/sessions")
+    assert await (await connect(tmp_path / "ours")).open_gates() == [gate]
 
 
 async def test_the_mark_of_another_journal_with_the_same_id_hides_nothing(connect, tmp_path):

@@ -88,7 +88,7 @@ class FileBackend:
         self._blob_readers = ThreadPoolExecutor(thread_name_prefix="harness-replay-blobs")
         self._layout = layout
         self._pages = catalog.Pages(layout)
-        self._idle_marks = catalog.IdleMarks(layout)
+        self._idle_marks = catalog.IdleMarks(layout, read_only=read_only)
         self._read_only = read_only
         self._damage = DamageNotes()
         # These two keep the harness's own writers apart, even where locks do not.

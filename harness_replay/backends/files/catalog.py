@@ -26,6 +26,9 @@ from harness_replay.journal.backend import Checkpoint, SessionStat
 _KEEP_ORDER_SECONDS = 30.0
 _FINE_TICK_NS = 50_000_000
 _COARSE_TICK_NS = 2_000_000_000
+_MIN_CHECKS_TO_SAVE = 64
+
+_Fingerprints = dict[str, tuple[int, int, int, int]]
 
 
 def _stems(directory: str, suffix: str) -> set[str]:
@@ -119,10 +122,14 @@ class Pages:
 class IdleMarks:
     """Tells the sessions that are idle by a mark which describes their journal as it is now."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, *, read_only: bool) -> None:
         self._layout = layout
-        # By file name, the journal's fingerprint when its mark was found true.
-        self._checked: dict[str, object] = {}
+        self._read_only = read_only
+        # By file name, the journal's fingerprint when its mark was found true. Saved for the next
+        # harness: no copy of a journal has the same fingerprint, so it can mislead none.
+        self._checked: _Fingerprints = {}
+        self._path = f"{layout.cache}/checked-marks"
+        self._unsaved = 0
 
     def unsettled_ids(self) -> list[str]:
         layout = self._layout
@@ -130,23 +137,34 @@ class IdleMarks:
         marked: set[str] = set()
         with contextlib.suppress(PermissionError, NotADirectoryError):
             marked = names & _stems(layout.cache, IDLE_SUFFIX)
-        self._checked = idle = {
-            name: seen for name in sorted(marked) if (seen := self._check(name))
-        }
+        self._checked = self._checked or cache.load(self._path, _Fingerprints) or {}
+        self._checked = idle = self._check(sorted(marked)) if marked else {}
+        if self._unsaved >= max(_MIN_CHECKS_TO_SAVE, len(idle) // 16) and not self._read_only:
+            self._unsaved = 0
+            cache.store(layout, self._path, idle)
         return sorted(_ids_by_name(layout, names - idle.keys()).values())
 
-    def _check(self, name: str) -> object:
-        """The journal's fingerprint, or None if the session needs a look."""
-        journal = f"{self._layout.sessions}/{name}{JOURNAL_SUFFIX}"
-        with contextlib.suppress(OSError):
-            status = os.stat(journal)
-            if (seen := cache.fingerprint(status)) == self._checked.get(name):
-                return seen
-            saved = cache.load(f"{self._layout.cache}/{name}{IDLE_SUFFIX}", cache.SavedState)
-            with disk.opened(journal) as fd:
-                if saved and saved.idle and saved.stamp.is_tip_of(JournalFile(fd, status.st_size)):
-                    return seen
-        return None
+    def _check(self, names: list[str]) -> _Fingerprints:
+        """Costs one stat for each journal that has not changed since the last search."""
+        idle: _Fingerprints = {}
+        with disk.opened(self._layout.sessions) as directory:
+            for name in names:
+                try:
+                    status = os.stat(name + JOURNAL_SUFFIX, dir_fd=directory)
+                    seen = cache.fingerprint(status)
+                    if seen == self._checked.get(name):
+                        idle[name] = seen
+                    elif self._mark_fits(name, status.st_size):
+                        idle[name] = seen
+                        self._unsaved += 1
+                except OSError:
+                    continue  # It gets a look, which tells what is wrong.
+        return idle
+
+    def _mark_fits(self, name: str, size: int) -> bool:
+        saved = cache.load(f"{self._layout.cache}/{name}{IDLE_SUFFIX}", cache.SavedState)
+        with disk.opened(f"{self._layout.sessions}/{name}{JOURNAL_SUFFIX}") as fd:
+            return bool(saved and saved.idle and saved.stamp.is_tip_of(JournalFile(fd, size)))
 
 
 def heads(
