@@ -26,7 +26,7 @@ STATUS_AFTER: dict[type[Event], TurnStatus] = {
 }
 OPEN_STATUSES = ("running", "paused")
 
-CHANGES_OPEN_TURNS = frozenset(
+CHANGES_OPEN_TURNS: frozenset[type[Event]] = frozenset(
     (*STATUS_AFTER, ev.ToolStarted, ev.ToolFinished, ev.GateOpened, ev.GateResolved)
 )
 
