@@ -6,6 +6,7 @@ The names here are the public API. Modules that docs/api.md does not list are pr
 from harness_replay.adapter.adapter import Adapter
 from harness_replay.adapter.stream import EventStream, ReplayOpener
 from harness_replay.errors import (
+    ApprovalUnusedError,
     BlobIntegrityError,
     BlobPointerIDMismatchError,
     BlobUnavailableError,
@@ -27,6 +28,7 @@ from harness_replay.errors import (
     ReplayError,
     ReplayGapError,
     ReplayReadError,
+    ResultNotStoredError,
     SessionClosedError,
     SessionDeletedError,
     SessionExistsError,
@@ -52,6 +54,7 @@ from harness_replay.events.messages import (
     ToolCallBlock,
     ToolResultBlock,
 )
+from harness_replay.events.model_calls import ModelReply, Usage
 from harness_replay.events.tool_calls import ToolCall
 from harness_replay.events.transcript import Transcript
 from harness_replay.events.turns import TranscriptTurn
@@ -95,6 +98,7 @@ from harness_replay.session.turn import Turn
 
 __all__ = [
     "Adapter",
+    "ApprovalUnusedError",
     "BlobIntegrityError",
     "BlobPointerIDMismatchError",
     "BlobUnavailableError",
@@ -131,6 +135,7 @@ __all__ = [
     "Message",
     "MessagesRetracted",
     "MissingExtraError",
+    "ModelReply",
     "NothingToResumeError",
     "OutcomeUnknownError",
     "ReadOnlyError",
@@ -143,6 +148,7 @@ __all__ = [
     "ReplayReadError",
     "ReplayRequest",
     "Replayer",
+    "ResultNotStoredError",
     "ResumableTurn",
     "Session",
     "SessionClosedError",
@@ -184,6 +190,7 @@ __all__ = [
     "TurnStarted",
     "TurnStateError",
     "UnknownEvent",
+    "Usage",
     "WriteError",
     "connect",
 ]

@@ -74,3 +74,9 @@ def checked_seq(value: int, what: str) -> int:
     if not 0 <= value <= MAX_SEQ:
         raise ValueError(f"{what} must be between 0 and {MAX_SEQ}")
     return value
+
+
+def checked_limit(limit: int) -> int:
+    if checked_seq(limit, "limit") == 0:
+        raise ValueError("limit must be at least 1")
+    return limit

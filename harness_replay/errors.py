@@ -2,6 +2,7 @@
 
 HarnessError
 ├── InvalidEventError
+│   └── ResultNotStoredError
 ├── InvalidExportError
 ├── IdempotencyCollisionError
 ├── MissingExtraError
@@ -33,6 +34,7 @@ HarnessError
 │   ├── TurnExistsError
 │   └── NothingToResumeError
 ├── TurnInterruptedError
+├── ApprovalUnusedError
 ├── OutcomeUnknownError
 └── ToolFailedError
 """
@@ -55,6 +57,10 @@ class HarnessError(Exception):
 
 class InvalidEventError(HarnessError):
     """The value could not be replayed, so it was not stored. The session goes on."""
+
+
+class ResultNotStoredError(InvalidEventError):
+    """A tool ran to its end, and that is recorded, but what it returned could not be stored."""
 
 
 class InvalidExportError(HarnessError):
@@ -234,6 +240,10 @@ class NothingToResumeError(TurnStateError):
 
 class TurnInterruptedError(HarnessError):
     """Someone interrupted the turn, and its block was cancelled."""
+
+
+class ApprovalUnusedError(HarnessError):
+    """A resumed turn finished without running a call that was approved, or asking about it."""
 
 
 class OutcomeUnknownError(HarnessError):

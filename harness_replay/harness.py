@@ -11,6 +11,7 @@ from harness_replay import _tasks
 from harness_replay._ids import (
     Id,
     check_type,
+    checked_limit,
     checked_seq,
     loop_to_read,
     optional_id,
@@ -51,12 +52,6 @@ _MISWRITTEN_URL = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-
-
-def _checked_limit(limit: int) -> int:
-    if checked_seq(limit, "limit") == 0:
-        raise ValueError("limit must be at least 1")
-    return limit
 
 
 def _optional_session(session_id: Id | None) -> str | None:
@@ -102,7 +97,7 @@ class Harness:
             self._journals,
             session_id_text(session_id),
             MAX_SEQ if before is None else checked_seq(before, "before"),
-            _checked_limit(limit),
+            checked_limit(limit),
             loop_to_read(loop_id),
         )
 
@@ -125,7 +120,7 @@ class Harness:
         if order not in ("id", "recent"):
             raise ValueError("order must be 'id' or 'recent'")
         return await listing.list_sessions(
-            self._journals, _optional_session(after), _checked_limit(limit), order == "recent"
+            self._journals, _optional_session(after), checked_limit(limit), order == "recent"
         )
 
     async def session_info(self, session_id: Id) -> SessionInfo | None:

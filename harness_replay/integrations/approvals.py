@@ -15,7 +15,7 @@ from harness_replay.errors import NothingToResumeError, TurnStateError
 from harness_replay.events import types as ev
 from harness_replay.journal.encoding import mend_text
 from harness_replay.session.session import Session
-from harness_replay.session.turn import Turn
+from harness_replay.session.turn import Turn, run_of
 
 _DIGEST_CHARS = 20
 _NAME_CHARS = 64
@@ -85,7 +85,7 @@ async def ask_all(
         )
         for question in questions
     ]
-    if not wait and any(gate.id in turn._control.state.gates for gate in gates):
+    if not wait and any(gate.id in run_of(turn).control.state.gates for gate in gates):
         return None
     return [await turn.ask(gate.key, gate.title, gate.body) for gate in gates]
 

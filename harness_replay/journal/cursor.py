@@ -164,7 +164,7 @@ class Cursor(Generic[T]):
                 envelope = self._reader.dialect.envelope(self._raw[0])
                 if envelope.seq not in (None, seq):
                     raise self._failure(ReplayReadError, f"is out of place (seq {envelope.seq})")
-                if envelope.kind == "blob":
+                if envelope.kind == "blob" and self._view.fetches_blobs:
                     if self._loaded_bytes:
                         return  # A blob is fetched only once the reader has asked for it.
                     envelope = await resolve_blob(self._reader, self._session_id, seq, envelope)

@@ -12,6 +12,7 @@ from harness_replay.journal.records import (
     EventRecord,
     FenceRecord,
     GatePreparedRecord,
+    Label,
     Record,
 )
 
@@ -35,6 +36,14 @@ class _Line(msgspec.Struct):
 class _Pointer(msgspec.Struct):
     size: int
     sha256: str
+
+
+class _Labelled(msgspec.Struct):
+    label: Label | None = None
+
+
+def label_of(pointer: Envelope) -> Label | None:
+    return msgspec.json.decode(pointer.body, type=_Labelled).label
 
 
 _line_decoder = msgspec.json.Decoder(_Line)

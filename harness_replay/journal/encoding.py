@@ -4,7 +4,9 @@ msgspec encodes much that it will not decode, so everything is decoded once befo
 Live readers get that decoded copy, which is why they see exactly what a replay yields.
 """
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 import anyio.to_thread
@@ -15,9 +17,11 @@ from harness_replay.events.base import EphemeralEvent, Event
 from harness_replay.events.registry import Registry
 from harness_replay.journal.backend import Entry, Lease, Staging
 from harness_replay.journal.dialect import PRIVATE_KINDS
-from harness_replay.journal.records import EventRecord, Record
+from harness_replay.journal.records import EventRecord, Label, Record
+from harness_replay.journal.values import as_builtin, survey, with_key_order
 from harness_replay.limits import Limits
 
+T = TypeVar("T")
 S = TypeVar("S", bound=Event | Record)
 
 # msgspec's errors, those of a class's own __post_init__, and nesting too deep for the stack.
@@ -25,7 +29,8 @@ CODEC_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, Recu
 
 _KINDS: dict[type, str] = {cls: kind for kind, cls in PRIVATE_KINDS.items()}
 _LINE_FEED, _RETURN = b"\n\r"
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=as_builtin).encode
+_MAX_LABEL_BYTES = 1024
 
 
 class Encoded(msgspec.Struct):
@@ -69,7 +74,7 @@ def to_json(value: object) -> bytes:
     try:
         body = _encode(value)
     except UnicodeEncodeError:
-        body = _encode(_mend(msgspec.to_builtins(value)))
+        body = _encode(_mend(msgspec.to_builtins(value, enc_hook=as_builtin)))
     if _LINE_FEED in body or _RETURN in body:  # Only a Raw field can bring these in.
         body = msgspec.json.format(body, indent=-1)
     return body
@@ -77,7 +82,14 @@ def to_json(value: object) -> bytes:
 
 def fingerprint(value: object) -> bytes:
     """Equal for equal content, whatever the order of keys and sets."""
-    return msgspec.json.encode(value, order="deterministic")
+    return msgspec.json.encode(value, order="deterministic", enc_hook=as_builtin)
+
+
+def _sorted_json(value: object) -> bytes:
+    try:
+        return fingerprint(value)
+    except (UnicodeEncodeError, TypeError):  # Text that needs mending, or keys with no order.
+        return to_json(value)
 
 
 class Encoder:
@@ -114,28 +126,55 @@ class Encoder:
         return cast(S, record.event if isinstance(record, EventRecord) else record)
 
     def plain(self, value: object) -> Any:
-        """A value as JSON holds it: what a replay would give for a field of any type."""
+        """A value as JSON holds it, with keys and sets sorted, so equal in every process."""
+        with self._encoding(value):
+            self._survey(value)
+            return msgspec.json.decode(self._within_limit(value, _sorted_json(value)))
+
+    def result(self, value: object) -> bytes:
+        """The JSON of what a tool returned. Its keys keep their order, and its sets are sorted."""
+        with self._encoding(value):
+            only_json_types = self._survey(value)
+            body = self._within_limit(value, to_json(value))
+            if only_json_types or (in_order := _sorted_json(value)) == body:
+                return body
+            return to_json(with_key_order(*map(msgspec.json.decode, (in_order, body))))
+
+    def typed(self, value: T) -> T:
+        """A copy of a struct as a replay would give it, which checks the types of its fields."""
+        return cast(T, self._round_trip(value, msgspec.json.Decoder(type(value)))[0])
+
+    @contextlib.contextmanager
+    def _encoding(self, value: object) -> Iterator[None]:
         try:
-            try:
-                body = fingerprint(value)  # Sets come out sorted, so equal in every process.
-            except (UnicodeEncodeError, TypeError):
-                body = to_json(value)
-            return msgspec.json.decode(body)
+            yield
         except CODEC_ERRORS as error:
             raise self._refusal(value, f"{error}; use values that JSON can hold") from error
+
+    def _survey(self, value: object) -> bool:
+        too_large, only_json_types = survey(value, self._limits.record_bytes)
+        if too_large:
+            raise self._too_large(value, "too many")
+        return only_json_types
+
+    def _within_limit(self, value: object, body: bytes) -> bytes:
+        if len(body) > self._limits.record_bytes:
+            raise self._too_large(value, len(body))
+        return body
+
+    def _too_large(self, value: object, size: int | str) -> InvalidEventError:
+        return self._refusal(
+            value,
+            f"it takes {size} bytes and the limit is {self._limits.record_bytes}; "
+            "split it, or raise Limits.record_bytes",
+        )
 
     def _round_trip(self, value: Any, decoder: msgspec.json.Decoder[Any]) -> tuple[Any, bytes]:
         limits = self._limits
         try:
             if isinstance(value, Event) and value.session_id != self._session_id:
                 value = msgspec.structs.replace(value, session_id=self._session_id)
-            body = to_json(value)
-            if len(body) > limits.record_bytes:
-                raise self._refusal(
-                    value,
-                    f"it takes {len(body)} bytes and the limit is {limits.record_bytes}; "
-                    "split it, or raise Limits.record_bytes",
-                )
+            body = self._within_limit(value, to_json(value))
             if nests_deeper(body, limits.nesting_levels):
                 raise RecursionError
             return decoder.decode(body), body
@@ -171,4 +210,17 @@ async def offload(entry: Entry, sink: Lease | Staging) -> Entry:
     )
     sha256 = await sha256_of(blob)
     await sink.put_blob(sha256, blob)
-    return Entry("blob", entry.id, _encode({"size": len(blob), "sha256": sha256}), entry.end)
+    pointer = {"size": len(blob), "sha256": sha256, "label": _label_of(entry)}
+    return Entry("blob", entry.id, _encode(pointer), entry.end)
+
+
+def _label_of(entry: Entry) -> Label | None:
+    if entry.kind != "event":
+        return Label(entry.kind)
+    try:
+        label = msgspec.json.decode(entry.body, type=Label)
+    except msgspec.MsgspecError:  # An application's event may have a `topic` of any type.
+        return None
+    if label.type != "InternalNote":
+        label = msgspec.structs.replace(label, topic=None)
+    return label if len(_encode(label)) <= _MAX_LABEL_BYTES else None

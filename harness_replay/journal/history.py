@@ -2,11 +2,9 @@
 
 from harness_replay.events.base import Delivery
 from harness_replay.events.transcript import Transcript
-from harness_replay.journal.cursor import take_slice
+from harness_replay.journal.backwards import Windows
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_SEQ
-
-_MAX_WINDOW_RECORDS = 4096
 
 
 async def read_transcript(journals: Journals, session_id: str, last: int = MAX_SEQ) -> Transcript:
@@ -23,18 +21,14 @@ async def read_latest(
     snapshot = await journals.reader.snapshot(session_id)
     if snapshot.fault is not None and before > snapshot.tip + 1:
         raise snapshot.fault
+    windows = Windows(
+        lambda a, b: journals.events(session_id, a, b, loop_id=loop_id, snapshot=snapshot),
+        max(0, min(before - 1, snapshot.tip)),
+    )
     found: list[Delivery] = []
-    last, window = min(before - 1, snapshot.tip), min(limit, _MAX_WINDOW_RECORDS)
-    while last >= 1 and len(found) < limit:
-        first = max(1, last - window + 1)
-        events: list[Delivery] = []
-        async with journals.events(
-            session_id, first, last, loop_id=loop_id, snapshot=snapshot
-        ) as cursor:
-            while more := await take_slice(cursor):
-                events += more
-        found[:0] = events
+    records = limit
+    while windows.left and len(found) < limit:
+        found[:0] = events = await windows.take(records)
         # Only as far back as is likely to be needed, and faster where few records are wanted.
-        window = min(2 * max(limit - len(found), 0 if events else window), _MAX_WINDOW_RECORDS)
-        last = first - 1
+        records = 2 * max(limit - len(found), 0 if events else records)
     return found[-limit:]

@@ -47,6 +47,24 @@ class RecordDelivery(NamedTuple):
     seq: int
 
 
+class Label(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a pointer says of the record in its blob, so that a reader can tell if it needs it."""
+
+    # An event's type, or the kind of any other record.
+    type: str
+    loop_id: str | None = None
+    turn_id: str | None = None
+    topic: str | None = None
+
+
+class Unfetched(NamedTuple):
+    """A record whose blob was left alone. A pointer need not have a label."""
+
+    id: str
+    seq: int
+    label: Label | None
+
+
 class StoredRecord(NamedTuple):
     """A record with its stored JSON, for the command line and for copies. Blobs are resolved."""
 

@@ -5,14 +5,26 @@ from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
 from harness_replay._ids import Id, check_type, id_text, loop_to_read, session_id_text
-from harness_replay.errors import FollowUnsupportedError, ReadOnlyError, StoreClosedError
+from harness_replay.errors import (
+    FollowUnsupportedError,
+    ReadOnlyError,
+    ReplayReadError,
+    StoreClosedError,
+)
 from harness_replay.events.base import Event, Visibility
 from harness_replay.events.registry import Registry
 from harness_replay.journal.backend import Backend, NoRelay, Reader, Snapshot
 from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
-from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord
+from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord, Unfetched
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
-from harness_replay.journal.views import Decoders, EventView, RecordView, StoredView, ViewName
+from harness_replay.journal.views import (
+    Decoders,
+    EventView,
+    RecordView,
+    SparseView,
+    StoredView,
+    ViewName,
+)
 from harness_replay.limits import MAX_SEQ, Limits
 
 C = TypeVar("C", bound=Cursor[Any])
@@ -111,6 +123,23 @@ class Journals:
     ) -> Cursor[StoredRecord]:
         shape = StoredView(self._decoders, view, keep_unknown=True, loop_id=loop_id)
         return Cursor(self.reader, session_id, shape, first, last)
+
+    def sparse(
+        self, session_id: str, first: int, last: int, snapshot: Snapshot
+    ) -> Cursor[RecordDelivery | Unfetched]:
+        """`records`, with blobs left for `record_at` to fetch if they turn out to be needed."""
+        shape = SparseView(self._decoders, keep_unknown=self.keep_unknown)
+        return Cursor(self.reader, session_id, shape, first, last, snapshot)
+
+    async def record_at(
+        self, session_id: str, seq: int, snapshot: Snapshot | None = None
+    ) -> RecordDelivery:
+        """A record that is known to be stored."""
+        found = await anext(self.records(session_id, seq, seq, snapshot=snapshot), None)
+        if found is None:
+            problem = f"seq {seq} of session {session_id!r} is missing"
+            raise ReplayReadError(problem, session_id=session_id, seq=seq)
+        return found
 
     async def find(self, session_id: str, record_id: str) -> RecordDelivery | None:
         """The record with this id, however old."""

@@ -9,9 +9,15 @@ import msgspec
 from harness_replay.events.base import Delivery, Event, Visibility
 from harness_replay.events.registry import Registry, registry_of
 from harness_replay.journal.backend import Dialect, Envelope
-from harness_replay.journal.dialect import NATIVE, PRIVATE_KINDS
+from harness_replay.journal.dialect import NATIVE, PRIVATE_KINDS, label_of
 from harness_replay.journal.encoding import CODEC_ERRORS
-from harness_replay.journal.records import EventRecord, Record, RecordDelivery, StoredRecord
+from harness_replay.journal.records import (
+    EventRecord,
+    Record,
+    RecordDelivery,
+    StoredRecord,
+    Unfetched,
+)
 
 T = TypeVar("T")
 ViewName = Literal["public", "internal", "records"]
@@ -57,6 +63,8 @@ def _line_type(kind: str, body: Any) -> type:
 class View(Generic[T]):
     # Whether `from_lines` can stand in for `from_envelope`.
     takes_lines = True
+    # Otherwise `from_envelope` is given the pointers themselves.
+    fetches_blobs = True
 
     def __init__(
         self,
@@ -131,6 +139,25 @@ class RecordView(View[RecordDelivery]):
 
     def _shape(self, envelope: Envelope, record: Record, seq: int) -> RecordDelivery:
         return RecordDelivery(record, seq)
+
+
+class SparseView(View[RecordDelivery | Unfetched]):
+    """Every record, for a writer's own lookups. No replay may use it: it verifies no blob."""
+
+    fetches_blobs = False
+
+    def __init__(self, decoders: Decoders, *, keep_unknown: bool) -> None:
+        opaque: tuple[Visibility, ...] = ("public", "internal")
+        super().__init__(decoders, "records", keep_unknown=keep_unknown)
+        self._records = RecordView(decoders, "records", keep_unknown=keep_unknown, opaque=opaque)
+
+    def from_lines(self, lines: list[Any]) -> list[Any]:
+        return self._records.from_lines(lines)
+
+    def from_envelope(self, envelope: Envelope, seq: int) -> RecordDelivery | Unfetched | None:
+        if envelope.kind == "blob":
+            return Unfetched(envelope.id, seq, label_of(envelope))
+        return self._records.from_envelope(envelope, seq)
 
 
 class StoredView(View[StoredRecord]):

@@ -19,13 +19,14 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import EphemeralEvent, Event
 from harness_replay.journal.backend import Lease
 from harness_replay.journal.encoding import Encoder
-from harness_replay.journal.records import EventRecord, Record
+from harness_replay.journal.records import EventRecord, Record, RecordDelivery
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.journal.writer import Committed, Writer
 from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
 from harness_replay.session import keys
+from harness_replay.session.histories import Histories
 
 T = TypeVar("T")
 
@@ -33,10 +34,9 @@ T = TypeVar("T")
 class TurnCode(Protocol):
     """The code that runs a turn in this process."""
 
-    @property
-    def _task(self) -> asyncio.Task[Any] | None: ...
+    task: asyncio.Task[Any] | None
 
-    def _stop(self, error: HarnessError) -> list[Event]:
+    def stop(self, error: HarnessError) -> list[Event]:
         """Refuse its further calls with this error. Gives the step that keeps its partial text."""
 
 
@@ -56,7 +56,12 @@ class Controller:
         self.hub = Hub(session_id, journals.limits, head=state.head, tip=state.seq)
         self.encoder = Encoder(journals.registry, journals.limits, session_id)
         self.writer = Writer(journals, session_id, lease, state, self._committed, self._failed)
-        self.blocks: dict[str, TurnCode] = {}
+        self.runs: dict[str, TurnCode] = {}
+        self.histories = Histories(journals, session_id, state)
+        # Each is told of every commit, before anyone who waits for that commit goes on.
+        self.followers: dict[object, Callable[[Sequence[RecordDelivery]], None]] = {
+            self.histories: self.histories.committed
+        }
         # Gates whose answer the running code has not looked at yet.
         self.unseen_gates: set[str] = set()
         # Rings when a gate opens or closes, and when the session ends.
@@ -139,12 +144,15 @@ class Controller:
                 await self.writer.drain()
                 raise
 
-    def stop_blocks(self, turn_id: str, error: HarnessError) -> list[Event]:
+    def stop_runs(self, turn_id: str, error: HarnessError) -> list[Event]:
         """Take a turn and its sub-agents away from their code. Gives their partial steps."""
-        blocks = (self.blocks.pop(turn.id, None) for turn in self.state.family(turn_id))
-        return [event for block in blocks if block is not None for event in block._stop(error)]
+        runs = (self.runs.pop(turn.id, None) for turn in self.state.family(turn_id))
+        return [event for run in runs if run is not None for event in run.stop(error)]
 
     def _committed(self, records: list[Committed]) -> None:
+        deliveries = [RecordDelivery(committed.record, committed.seq) for committed in records]
+        for follow in self.followers.values():
+            follow(deliveries)
         self.hub.publish(records)
         self._router.committed(self.session_id, records)
         for committed in records:

@@ -128,10 +128,12 @@ async def find_prepared(control: Controller, gate_id: str) -> GatePreparedRecord
     return found.record if found and isinstance(found.record, GatePreparedRecord) else None
 
 
-async def open_gate(control: Controller, record: GatePreparedRecord) -> GatePreparedRecord:
-    """A decision. Gives the stored gate, which is an earlier one if the key is known."""
+async def open_gate(
+    control: Controller, record: GatePreparedRecord, known: GatePreparedRecord | None
+) -> GatePreparedRecord:
+    """A decision. `known` is the gate that has the key already, which then stands."""
     gate = record.gate
-    if known := await find_prepared(control, gate.id):
+    if known is not None:
         if _question(known) != _question(record):
             raise IdempotencyCollisionError(
                 f"the key {gate.key!r} belongs to another question; ask this one under a new key",

@@ -20,7 +20,7 @@ from harness_replay.live.router import Router
 from harness_replay.session import endings, gates
 from harness_replay.session.controller import Controller
 from harness_replay.session.gates import Answer
-from harness_replay.session.turn import interrupted_error
+from harness_replay.session.run import interrupted_error
 
 
 class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
@@ -50,7 +50,7 @@ async def apply(control: Controller, request: Request) -> None:
 async def apply_answer(control: Controller, answer: Answer) -> GateResolved:
     resolved = await control.in_order(lambda: gates.answer(control, answer))
     caller = asyncio.current_task()
-    if any(block._task is caller for block in control.blocks.values()):
+    if any(run.task is caller for run in control.runs.values()):
         control.unseen_gates.discard(resolved.gate_id)  # The turn's own code answered.
     return resolved
 
@@ -64,7 +64,7 @@ async def decide_interrupt(control: Controller, request: Interrupt) -> bool:
     )
     events: list[Event] = []
     for turn_id in turn_ids:
-        events += control.stop_blocks(turn_id, interrupted_error(control, turn_id))
+        events += control.stop_runs(turn_id, interrupted_error(control, turn_id))
         events += endings.interrupt(control.state, turn_id, "interrupted", request.by)
     await control.commit([intent, *events])
     return True

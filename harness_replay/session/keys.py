@@ -47,3 +47,11 @@ def tool_arguments(keys_of: str, key: str) -> str:
 
 def tool_outcome(keys_of: str, key: str) -> str:
     return derived_id("tool outcome", keys_of, key)
+
+
+def later_tool_outcome(keys_of: str, key: str) -> str:
+    return derived_id("later tool outcome", keys_of, key)
+
+
+def compaction(keys_of: str, key: str) -> str:
+    return derived_id("compaction", keys_of, key)

@@ -7,6 +7,8 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Self
 
+import msgspec
+
 from harness_replay import _tasks
 from harness_replay._ids import Id, checked_id, id_text, new_id, optional_id
 from harness_replay._tasks import log
@@ -21,10 +23,10 @@ from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.live.router import Router
-from harness_replay.session import endings, gates, inbox, keys, recovery, starts
+from harness_replay.session import endings, gates, inbox, keys, recovery, starts, tools
 from harness_replay.session.controller import Controller
 from harness_replay.session.gates import Answer
-from harness_replay.session.tools import Outcome, ToolRun
+from harness_replay.session.run import TurnRun
 from harness_replay.session.turn import Turn
 
 
@@ -100,13 +102,12 @@ class Session:
             abandon,
             tuple(events),
         )
-        return Turn(self._control, start)
+        return Turn(TurnRun(self._control, start))
 
     def resume(self, turn_id: Id | None = None) -> Turn:
         """A paused turn, which goes on when it is entered. By default, one that is ready."""
-        return Turn(
-            self._control, partial(starts.resumed_turn, self._control, optional_id(turn_id))
-        )
+        start = partial(starts.resumed_turn, self._control, optional_id(turn_id))
+        return Turn(TurnRun(self._control, start))
 
     async def open_gate(
         self,
@@ -124,7 +125,12 @@ class Session:
         record = gates.prepare(
             control, (None, None, ""), key, title, body, actions, private, tool_call_id, deadline
         )
-        return (await control.in_order(lambda: gates.open_gate(control, record))).gate
+
+        async def decide() -> ev.Gate:
+            known = await gates.find_prepared(control, record.gate.id)
+            return (await gates.open_gate(control, record, known)).gate
+
+        return await control.in_order(decide)
 
     async def answer(
         self,
@@ -155,10 +161,11 @@ class Session:
     ) -> None:
         """Record what an unknown outcome turned out to be. Safe to repeat, as after a cancel."""
         control, turn, key = self._control, id_text(turn_id), keys.checked_key(key)
-        outcome = Outcome(control.encoder.plain(result), gates.optional_text(error, "error"))
+        stored = msgspec.json.decode(control.encoder.result(result))
+        outcome = tools.ToolOutcome(stored, gates.optional_text(error, "error"))
 
         async def decide() -> None:
-            await ToolRun(control, await starts.keys_owner(control, turn), key).settle(outcome)
+            await tools.settle(control, await starts.keys_owner(control, turn), key, outcome)
 
         await control.in_order(decide)
 
@@ -188,9 +195,9 @@ class Session:
         async def suspend_turns() -> None:
             events: list[Event] = []
             for turn in control.state.roots():
-                if turn.id in control.blocks:
+                if turn.id in control.runs:
                     error = control.writer.failure or control.closed_error()
-                    events += control.stop_blocks(turn.id, error)
+                    events += control.stop_runs(turn.id, error)
                     events += endings.suspend(control.state, turn.id, "cancelled")
             if events:
                 await control.commit(events)

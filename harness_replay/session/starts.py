@@ -1,4 +1,7 @@
-"""The three ways into a turn: a new one, a paused one, and a sub-agent's. All are decisions."""
+"""The three ways into a turn: a new one, a paused one, and a sub-agent's.
+
+Each is part of a decision, and gives the events that its caller commits.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,15 +20,23 @@ from harness_replay.errors import (
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
-from harness_replay.journal.records import CommandRecord
+from harness_replay.journal.records import CommandRecord, Record
 from harness_replay.session import endings, keys
 from harness_replay.session.controller import Controller
 
 
-class Start(NamedTuple):
+class Place(NamedTuple):
+    loop_id: str | None
     turn_id: str
+    # The turn that owns this one's keys: itself, or the first of its attempts.
+    keys_of: str
+
+
+class Start(NamedTuple):
+    place: Place
     message: Message | None
     resumed: bool
+    events: Sequence[Event | Record]
 
 
 def as_message(prompt: str | Message | None) -> Message | None:
@@ -103,15 +114,14 @@ async def new_turn(
             keys_of=None if retry_of is None else await keys_owner(control, retry_of),
         )
     )
-    await control.commit(
-        [
-            *_clear_the_loop(control, loop_id, abandon=abandon),
-            CommandRecord(new_id(), "Prompt", {"turn_id": turn_id, "loop_id": loop_id}),
-            started,
-            *stamped(events, loop_id, turn_id),
-        ]
-    )
-    return Start(turn_id, started.message, resumed=False)
+    batch: list[Event | Record] = [
+        *_clear_the_loop(control, loop_id, abandon=abandon),
+        CommandRecord(new_id(), "Prompt", {"turn_id": turn_id, "loop_id": loop_id}),
+        started,
+        *stamped(events, loop_id, turn_id),
+    ]
+    place = Place(loop_id, turn_id, started.keys_of or turn_id)
+    return Start(place, started.message, resumed=False, events=batch)
 
 
 async def resumed_turn(control: Controller, turn_id: str | None) -> Start:
@@ -126,8 +136,12 @@ async def resumed_turn(control: Controller, turn_id: str | None) -> Start:
         )
     turn = min(paused, key=lambda turn: bool(state.gates_under(turn.id)))
     started = await find_start(control, turn.id)
-    await control.commit([ev.TurnResumed(loop_id=turn.loop_id, turn_id=turn.id)])
-    return Start(turn.id, started.message if started else None, resumed=True)
+    return Start(
+        Place(turn.loop_id, turn.id, turn.keys_of),
+        started.message if started else None,
+        resumed=True,
+        events=[ev.TurnResumed(loop_id=turn.loop_id, turn_id=turn.id)],
+    )
 
 
 async def subagent_turn(
@@ -146,18 +160,18 @@ async def subagent_turn(
     known = await find_start(control, turn_id)
     if known is None:
         _clear_the_loop(control, loop.loop_id or "", abandon=False)
-        await control.commit([loop, started])
-        return Start(turn_id, started.message, resumed=False)
+        place = Place(loop.loop_id, turn_id, turn_id)
+        return Start(place, started.message, resumed=False, events=[loop, started])
     if known.message != started.message:
         raise IdempotencyCollisionError(
             "this key belongs to a sub-agent with another prompt; give this one a new key",
             session_id=control.session_id,
         )
-    if turn_id in control.blocks:
+    if turn_id in control.runs:
         raise TurnInProgressError(
             "the sub-agent with this key is running; give this one a new key",
             session_id=control.session_id,
         )
     resumed = ev.TurnResumed(loop_id=known.loop_id, turn_id=turn_id, parent_turn_id=parent_id)
-    await control.commit([resumed])
-    return Start(turn_id, known.message, resumed=True)
+    place = Place(known.loop_id, turn_id, turn_id)
+    return Start(place, known.message, resumed=True, events=[resumed])

@@ -1,135 +1,237 @@
-"""Calling a tool at most once: its start is stored before the call, and its outcome after."""
+"""A tool call as keyed work: its start is stored before the call, and its outcome after."""
 
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 
+from harness_replay._ids import new_id
 from harness_replay.errors import (
+    HarnessError,
     IdempotencyCollisionError,
+    InvalidEventError,
     OutcomeUnknownError,
     ReplayDecodeError,
+    ResultNotStoredError,
     ToolFailedError,
     TurnStateError,
 )
 from harness_replay.events import types as ev
-from harness_replay.journal.encoding import fingerprint
+from harness_replay.events.base import Event
+from harness_replay.journal.encoding import fingerprint, to_json
+from harness_replay.journal.values import from_builtin
 from harness_replay.session import keys
 from harness_replay.session.controller import Controller
+from harness_replay.session.keyed import Finished, KeyedWork, Policy
+from harness_replay.session.run import TurnRun, describe
 
+# These topics, and the fields of their notes, are part of the stored format.
 ARGUMENTS_TOPIC = "tool.arguments"
 OUTCOME_TOPIC = "tool.outcome"
-_ARGUMENT_FIELDS = {"arguments", "tool_call_id"}
+
+FindNote = Callable[[str], Awaitable[ev.InternalNote | None]]
 
 
-class Outcome(NamedTuple):
+class ToolOutcome(msgspec.Struct):
+    """With `unstored`, the tool finished, and `error` says why its result is not here."""
+
     result: Any = None
     error: str | None = None
+    unstored: bool = False
 
 
-class ToolRun:
-    """One key of one turn. Its methods are decisions."""
+class ToolNotes:
+    """The notes of one key. Its first outcome stands, unless it is a failure to give a result."""
 
-    def __init__(self, control: Controller, keys_of: str, key: str) -> None:
-        self._control = control
+    def __init__(self, session_id: str, keys_of: str, key: str, find: FindNote) -> None:
+        self._session_id = session_id
         self._key = key
-        self._arguments_id = keys.tool_arguments(keys_of, key)
-        self._outcome_id = keys.tool_outcome(keys_of, key)
+        self._find = find
+        self.arguments_id = keys.tool_arguments(keys_of, key)
+        self._keys_of = keys_of
+        # The id that the key's next lasting outcome gets.
+        self.outcome_id = keys.tool_outcome(keys_of, key)
 
-    async def _note(self, event_id: str) -> ev.InternalNote | None:
-        control = self._control
-        note = await control.journals.find_event(control.session_id, event_id, ev.InternalNote)
-        fields = _ARGUMENT_FIELDS if event_id == self._arguments_id else set(Outcome._fields)
+    async def arguments(self) -> ev.InternalNote | None:
+        return await self._note(self.arguments_id, {"arguments", "tool_call_id"})
+
+    async def outcome(self) -> ToolOutcome | None:
+        outcome = await self._outcome_under(keys.tool_outcome(self._keys_of, self._key))
+        if outcome is not None and outcome.error is not None:
+            self.outcome_id = keys.later_tool_outcome(self._keys_of, self._key)
+            return await self._outcome_under(self.outcome_id) or outcome
+        return outcome
+
+    def ending(self, started: ev.ToolStarted, outcome: ToolOutcome, *, lasts: bool) -> list[Event]:
+        data = {"key": self._key, "result": outcome.result, "error": outcome.error}
+        note = ev.InternalNote(
+            event_id=self.outcome_id if lasts else new_id(),
+            loop_id=started.loop_id,
+            turn_id=started.turn_id,
+            topic=OUTCOME_TOPIC,
+            data=data | {"unstored": True} if outcome.unstored else data,
+        )
+        failed = outcome.error is not None and not outcome.unstored
+        return [note, _finished(started, "failed" if failed else "done")]
+
+    async def _outcome_under(self, event_id: str) -> ToolOutcome | None:
+        if (note := await self._note(event_id, {"result", "error"})) is None:
+            return None
+        return ToolOutcome(note.data["result"], note.data["error"], "unstored" in note.data)
+
+    async def _note(self, event_id: str, fields: set[str]) -> ev.InternalNote | None:
+        note = await self._find(event_id)
         if note is not None and not (isinstance(note.data, dict) and note.data.keys() >= fields):
             raise ReplayDecodeError(
                 f"the stored call with key {self._key!r} lacks some of {sorted(fields)}, as after "
                 "an edit of an export; it is not called again, so abandon the turn",
-                session_id=control.session_id,
+                session_id=self._session_id,
             )
         return note
 
-    async def claim(self, started: ev.ToolStarted, arguments: Any) -> Outcome | None:
-        """None if the tool is ours to call. Otherwise the outcome of the call that was made."""
-        session_id = self._control.session_id
-        known = await self._note(self._arguments_id)
-        if known is None:
-            data = {"key": self._key, "tool_call_id": started.tool_call_id, "arguments": arguments}
-            note = ev.InternalNote(
-                event_id=self._arguments_id,
-                loop_id=started.loop_id,
-                turn_id=started.turn_id,
-                topic=ARGUMENTS_TOPIC,
-                data=data,
-            )
-            await self._control.commit([note, started])
+
+class ToolWork(KeyedWork[Any]):
+    def __init__(
+        self,
+        run: TurnRun,
+        key: str,
+        policy: Policy,
+        *,
+        name: str,
+        arguments: object,
+        tool_call_id: str | None,
+        result_type: Any = Any,
+    ) -> None:
+        control, (loop_id, turn_id, keys_of) = run.control, run.place
+        self._notes = ToolNotes(
+            control.session_id, keys_of, key, lambda id_: run.records.find(id_, ev.InternalNote)
+        )
+        super().__init__(run, key, self._notes.arguments_id, policy)
+        self.arguments = control.encoder.plain(arguments)
+        self.started = ev.ToolStarted(
+            loop_id=loop_id, turn_id=turn_id, key=key, name=name, tool_call_id=tool_call_id
+        )
+        self._result_type = result_type
+        self._is_new = True
+
+    async def _earlier(self) -> Finished[Any] | HarnessError | None:
+        session_id, what = self.run.control.session_id, f"the tool with key {self.key!r}"
+        if (known := await self._notes.arguments()) is None:
             return None
-        if fingerprint(known.data["arguments"]) != fingerprint(arguments):
+        self._is_new = False
+        if fingerprint(known.data["arguments"]) != fingerprint(self.arguments):
             raise IdempotencyCollisionError(
-                f"the key {self._key!r} was used with other arguments; give this call a new key",
+                f"the key {self.key!r} was used with other arguments; give this call a new key",
                 session_id=session_id,
             )
-        if outcome := await self._note(self._outcome_id):
-            return Outcome(outcome.data["result"], outcome.data["error"])
-        raise OutcomeUnknownError(
-            f"the tool with key {self._key!r} started and its outcome is unknown, so it is not "
-            "called again; find out what happened and record it with session.settle()",
-            session_id=session_id,
-        )
+        if (outcome := await self._notes.outcome()) is None:
+            return OutcomeUnknownError(
+                f"{what} started and its outcome is unknown, so it is not called again; "
+                "find out what happened and record it with session.settle()",
+                session_id=session_id,
+            )
+        if outcome.unstored:
+            return self._not_stored(outcome)
+        if outcome.error is not None:
+            problem = f"{what} failed when it was called: {outcome.error}"
+            return ToolFailedError(problem, session_id=session_id)
+        return Finished(self._decoded(to_json(outcome.result)))
 
-    async def record(self, started: ev.ToolStarted, outcome: Outcome) -> None:
+    async def _store_start(self) -> None:
+        started = self.started
         note = ev.InternalNote(
-            event_id=self._outcome_id,
+            event_id=self._notes.arguments_id,
             loop_id=started.loop_id,
             turn_id=started.turn_id,
-            topic=OUTCOME_TOPIC,
-            data={"key": self._key, **outcome._asdict()},
+            topic=ARGUMENTS_TOPIC,
+            data={
+                "key": self.key,
+                "tool_call_id": started.tool_call_id,
+                "arguments": self.arguments,
+            },
         )
-        status: ev.ToolEnding = "done" if outcome.error is None else "failed"
-        await self._control.commit([note, _finished(started, status)])
 
-    async def give_up(self, started: ev.ToolStarted) -> None:
-        """The call was cut off, so nobody will learn its outcome from it."""
-        turn = self._control.state.turns.get(started.turn_id or "")
-        if turn is not None and self._key in turn.running_tools:
-            await self._control.commit([_finished(started, "unknown")])
+        async def decide() -> None:
+            self.run.check_not_stopped()
+            await self.run.control.commit([note, started] if self._is_new else [started])
 
-    async def settle(self, outcome: Outcome) -> None:
-        control = self._control
-        known = await self._note(self._arguments_id)
-        turn = control.state.turns.get(known.turn_id or "") if known else None
-        if known is None or (turn is not None and self._key in turn.running_tools):
-            problem = "never started" if known is None else "is still running"
-            raise TurnStateError(
-                f"the tool with key {self._key!r} {problem}; only an unknown outcome is settled",
-                session_id=control.session_id,
-            )
-        if stored := await self._note(self._outcome_id):
-            if Outcome(stored.data["result"], stored.data["error"]) != outcome:
-                raise IdempotencyCollisionError(
-                    f"the tool with key {self._key!r} has another outcome already, which stands",
-                    session_id=control.session_id,
-                )
-            return
+        await self.run.control.in_order(decide)
+
+    async def _store_result(self, result: Any) -> Any:
+        try:
+            body = self.run.control.encoder.result(result)
+            await self._store(ToolOutcome(msgspec.Raw(body)))
+        except InvalidEventError as refusal:
+            outcome = ToolOutcome(error=describe(refusal), unstored=True)
+            await self._store(outcome)
+            raise self._not_stored(outcome) from refusal
+        return self._decoded(body)
+
+    async def _store_failure(self, error: Exception) -> None:
+        await self._store(ToolOutcome(error=describe(error)))
+
+    async def _store(self, outcome: ToolOutcome) -> None:
+        control = self.run.control
+        lasts = outcome.error is None or self.policy == "at most once"
+        events = self._notes.ending(self.started, outcome, lasts=lasts)
+        await control.in_order(lambda: control.commit(events))
+
+    async def _store_abandonment(self) -> None:
+        control, turn_id = self.run.control, self.run.place.turn_id
+        turn = control.state.turns.get(turn_id)
+        # If this run has been stopped, a later one may have started the key again.
+        is_ours = control.runs.get(turn_id) is self.run
+        if is_ours and turn is not None and self.key in turn.running_tools:
+            await control.commit([_finished(self.started, "unknown")])
+
+    def _not_stored(self, outcome: ToolOutcome) -> ResultNotStoredError:
+        return ResultNotStoredError(
+            f"the tool with key {self.key!r} ran to its end, but its result could not be stored "
+            f"({outcome.error}); record one that can be with session.settle()",
+            session_id=self.run.control.session_id,
+        )
+
+    def _decoded(self, body: bytes) -> Any:
+        try:
+            return msgspec.json.decode(body, type=self._result_type, dec_hook=from_builtin)
+        except msgspec.ValidationError as error:
+            raise TypeError(
+                f"the result for key {self.key!r} is stored, but does not fit type=: {error}"
+            ) from error
+
+
+async def settle(control: Controller, keys_of: str, key: str, outcome: ToolOutcome) -> None:
+    """A decision."""
+    session_id = control.session_id
+    notes = ToolNotes(
+        session_id,
+        keys_of,
+        key,
+        lambda id_: control.journals.find_event(session_id, id_, ev.InternalNote),
+    )
+    known = await notes.arguments()
+    turns = (turn for turn in control.state.turns.values() if turn.keys_of == keys_of)
+    if known is None or any(key in turn.running_tools for turn in turns):
+        problem = "never started" if known is None else "is still running"
+        raise TurnStateError(
+            f"the tool with key {key!r} {problem}; only an unknown outcome is settled",
+            session_id=session_id,
+        )
+    stored = await notes.outcome()
+    if stored is None or stored.unstored:
         started = ev.ToolStarted(
             loop_id=known.loop_id,
             turn_id=known.turn_id,
-            key=self._key,
+            key=key,
             name="",
             tool_call_id=known.data["tool_call_id"],
         )
-        await self.record(started, outcome)
-
-    def unwrap(self, outcome: Outcome, result_type: Any) -> Any:
-        if outcome.error is not None:
-            raise ToolFailedError(
-                f"the tool with key {self._key!r} failed when it was called: {outcome.error}",
-                session_id=self._control.session_id,
-            )
-        try:
-            return msgspec.json.decode(msgspec.json.encode(outcome.result), type=result_type)
-        except msgspec.ValidationError as error:
-            raise TypeError(
-                f"the result for key {self._key!r} is stored, but does not fit type=: {error}"
-            ) from error
+        await control.commit(notes.ending(started, outcome, lasts=True))
+    elif stored != outcome:
+        raise IdempotencyCollisionError(
+            f"the tool with key {key!r} has another outcome already, which stands",
+            session_id=session_id,
+        )
 
 
 def _finished(started: ev.ToolStarted, outcome: ev.ToolEnding) -> ev.ToolFinished:

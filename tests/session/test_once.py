@@ -97,7 +97,7 @@ async def test_a_result_that_cannot_be_stored_is_not_fetched_again(session, call
     async with session.turn("hi") as turn:
         with pytest.raises(hr.InvalidEventError):
             await turn.once("k", odd)
-        with pytest.raises(hr.OutcomeUnknownError):
+        with pytest.raises(hr.ResultNotStoredError):
             await turn.once("k", odd)
     assert calls == [1]
 

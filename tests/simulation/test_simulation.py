@@ -16,7 +16,7 @@ from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.lease import Appender
 from harness_replay.journal import cursor, views
 from harness_replay.live.router import Router
-from harness_replay.session.tools import ToolRun
+from harness_replay.session.tools import ToolWork
 from tests.simulation.model import Violation
 from tests.simulation.world import simulate
 
@@ -144,15 +144,13 @@ def internal_events_in_the_public_view(patch):
 
 
 def a_tool_of_unknown_outcome_runs_again(patch):
-    claim = ToolRun.claim
+    earlier = ToolWork._earlier
 
-    async def claim_anyway(*args):
-        try:
-            return await claim(*args)
-        except hr.OutcomeUnknownError:
-            return None
+    async def forget_a_start(work):
+        found = await earlier(work)
+        return None if isinstance(found, hr.OutcomeUnknownError) else found
 
-    patch.setattr(ToolRun, "claim", claim_anyway)
+    patch.setattr(ToolWork, "_earlier", forget_a_start)
 
 
 def no_timer_behind_the_relay(patch):

@@ -116,7 +116,7 @@ class History(Notes):
         outputs = []
         for call_id, (place, call) in waiting.items():
             turn_id = self.entries[place].turn_id
-            if turn_id != for_turn and turn_id in self.control.blocks:
+            if turn_id != for_turn and turn_id in self.control.runs:
                 continue  # It is running, and will answer its own calls.
             named_at, key = self._call_keys.get((turn_id, call_id), (0, ""))
             # A key from before the call was stored belongs to an earlier call with its id.

@@ -38,7 +38,7 @@ from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.session import latest
 from harness_replay.journal.encoding import mend_text
 from harness_replay.session import keys
-from harness_replay.session.turn import Turn
+from harness_replay.session.turn import Turn, run_of
 
 _CHANNELS: dict[str, ev.Channel] = {
     "response.output_text.delta": "text",
@@ -86,7 +86,7 @@ class Recorder(RunHooks[Any]):
         note = ItemsNote(items=[items.dump(item) for item in new], agent=self._agent)
         if messages := items.shown(map(json.loads, note.items), self.errors):
             key = new_id()
-            note.shown_by = keys.step(self.turn._keys_of, key)
+            note.shown_by = keys.step(run_of(self.turn).place.keys_of, key)
             await self.turn.step(messages, key=key, events=[note.event()])
         else:
             await self.turn.publish(note.event())

@@ -36,7 +36,7 @@ from harness_replay.integrations.openai_agents.recorder import Recorder
 from harness_replay.integrations.openai_agents.session import JournalSession
 from harness_replay.session import keys
 from harness_replay.session.session import Session
-from harness_replay.session.turn import Turn
+from harness_replay.session.turn import Turn, run_of
 
 Input = str | list[TResponseInputItem]
 Result = RunResult | RunResultStreaming
@@ -75,14 +75,16 @@ async def run(
     if isinstance(session, JournalSession):
         settings, session = session.session_settings, session._session
     if isinstance(session, Turn):
-        session._check_running()
+        run_of(session).check_running()
     elif not isinstance(session, Session):
         raise TypeError(
             f"run() takes an open session or turn, not {type(session).__name__}; "
             "get one with `async with harness.session(id) as session`"
         )
     loop_id = session.loop_id if isinstance(session, Turn) else ev.MAIN_LOOP
-    stored = History(session._control, loop_id)
+    stored = History(
+        run_of(session).control if isinstance(session, Turn) else session._control, loop_id
+    )
     await stored.catch_up()
     async with contextlib.AsyncExitStack() as stack:
         if isinstance(session, Turn):

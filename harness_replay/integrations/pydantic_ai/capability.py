@@ -38,7 +38,7 @@ from harness_replay.integrations.pydantic_ai.recorder import (
 )
 from harness_replay.session import gates, keys
 from harness_replay.session.session import Session
-from harness_replay.session.turn import Turn
+from harness_replay.session.turn import Turn, run_of
 
 
 @dataclasses.dataclass
@@ -73,7 +73,7 @@ class Journal(AbstractCapability[Any]):
         return None  # An open session cannot come from a spec file.
 
     def get_default_conversation_id(self, run_id: str) -> str:
-        return self.session._control.session_id
+        return self.session.session_id if isinstance(self.session, Turn) else self.session.id
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         return _Run(self)
@@ -81,8 +81,11 @@ class Journal(AbstractCapability[Any]):
 
 async def _read(place: Session | Turn) -> History:
     if isinstance(place, Turn):
-        place._check_running()
-    stored = History(place._control, place.loop_id if isinstance(place, Turn) else ev.MAIN_LOOP)
+        run_of(place).check_running()
+    stored = History(
+        run_of(place).control if isinstance(place, Turn) else place._control,
+        place.loop_id if isinstance(place, Turn) else ev.MAIN_LOOP,
+    )
     await stored.catch_up()
     return stored
 

@@ -1,0 +1,99 @@
+"""A model call as keyed work: its reply is the step with its key, and a note records the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from harness_replay.errors import IdempotencyCollisionError
+from harness_replay.events import types as ev
+from harness_replay.events.base import now
+from harness_replay.events.history import copied
+from harness_replay.events.messages import Message
+from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, ModelReply
+from harness_replay.session import keys
+from harness_replay.session.keyed import Finished, KeyedWork
+from harness_replay.session.run import TurnRun, describe
+from harness_replay.session.steps import OpenStep
+
+
+class ModelWork(KeyedWork[Message]):
+    def __init__(self, run: TurnRun, key: str, request: object) -> None:
+        self._step_event_id = keys.step(run.place.keys_of, key)
+        super().__init__(run, key, self._step_event_id, "repeatable")
+        self.request = request
+        # From the start of the call until its note is queued.
+        self._step: OpenStep | None = None
+        self._started_at = now()
+
+    async def _earlier(self) -> Finished[Message] | None:
+        if (step := await self.run.records.find(self._step_event_id, ev.StepDone)) is None:
+            return None
+        if [message.role for message in step.messages] != ["assistant"]:
+            raise IdempotencyCollisionError(
+                f"the key {self.key!r} belongs to a step that is no model's reply; "
+                "give this call a new key",
+                session_id=self.run.control.session_id,
+            )
+        return Finished(copied(step.messages[0]))
+
+    async def _store_start(self) -> None:
+        """Nothing is stored: a call that leaves no trace is simply made again."""
+        self._step, self._started_at = self.run.steps.begin_call(), now()
+
+    async def _call(self, call: Callable[[], Any]) -> ModelReply:
+        assert self._step is not None
+        with self._step.receiving():
+            return self._checked(await super()._call(call))
+
+    def _checked(self, reply: object) -> ModelReply:
+        if isinstance(reply, Message):
+            reply = ModelReply(reply)
+        if not (isinstance(reply, ModelReply) and isinstance(reply.message, Message)):
+            raise TypeError(
+                f"a model call must return a Message or a ModelReply, not {type(reply).__name__}"
+            )
+        if reply.message.role != "assistant":
+            raise ValueError(f"a reply has the role 'assistant', not {reply.message.role!r}")
+        return self.run.control.encoder.typed(reply)
+
+    async def _store_result(self, result: ModelReply) -> Message:
+        run, step = self.run, self._step
+        assert step is not None
+
+        async def decide() -> None:
+            run.check_not_stopped()
+            note = self._note(step, model=result.model, usage=result.usage)
+            stored = run.control.commit([run.steps.reply(step, [result.message], self.key), note])
+            self._end(failed=False)
+            await stored
+
+        await run.control.in_order(decide)
+        return result.message
+
+    async def _store_failure(self, error: Exception) -> None:
+        if (step := self._end(failed=True)) is not None:
+            await self.run.control.commit([self._note(step, error=describe(error))])
+
+    async def _store_abandonment(self) -> None:
+        if (step := self._end(failed=True)) is not None:
+            note = self._note(step, error="The call was cut off.", cut_off=True)
+            await self.run.control.commit([note])
+
+    def _end(self, *, failed: bool) -> OpenStep | None:
+        step, self._step = self._step, None
+        if step is not None:
+            self.run.steps.end_call(step, failed=failed)
+        return step
+
+    def _note(self, step: OpenStep, **outcome: Any) -> ev.InternalNote:
+        loop_id, turn_id, _ = self.run.place
+        call = ModelCallNote(
+            key=self.key, started_at=self._started_at, first_token_at=step.first_token_at
+        )
+        return ev.InternalNote(
+            loop_id=loop_id,
+            turn_id=turn_id,
+            topic=MODEL_CALL_TOPIC,
+            data=msgspec.structs.replace(call, **outcome),
+        )

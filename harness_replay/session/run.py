@@ -1,0 +1,246 @@
+"""One stretch of a turn in this process, from entering it to leaving it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from harness_replay import _tasks
+from harness_replay.errors import (
+    ApprovalUnusedError,
+    GateNotOpenError,
+    HarnessError,
+    TurnInterruptedError,
+    TurnStateError,
+)
+from harness_replay.events import types as ev
+from harness_replay.events.base import Event
+from harness_replay.events.messages import Message
+from harness_replay.journal.records import GatePreparedRecord
+from harness_replay.session import endings, gates, starts
+from harness_replay.session.answers import waiting_approvals
+from harness_replay.session.controller import Controller
+from harness_replay.session.starts import Place
+from harness_replay.session.steps import Steps
+from harness_replay.session.turn_records import TurnRecords
+
+TURN_ERROR_TOPIC = "turn.error"
+_MAX_ERROR_CHARS = 10_000
+
+
+def describe(error: BaseException) -> str:
+    """An exception as it is stored: its class and its text."""
+    return f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARS]
+
+
+def interrupted_error(control: Controller, turn_id: str) -> TurnInterruptedError:
+    return TurnInterruptedError(f"turn {turn_id!r} was interrupted", session_id=control.session_id)
+
+
+class TurnRun:
+    """`enter` and `leave` may be called from different tasks."""
+
+    place: Place
+    message: Message | None
+    resumed: bool
+    records: TurnRecords
+    steps: Steps
+
+    def __init__(
+        self,
+        control: Controller,
+        start: Callable[[], Awaitable[starts.Start]],
+        parent: "TurnRun | None" = None,
+    ) -> None:
+        self.control = control
+        self.parent = parent
+        # The task that runs the turn's block, if there is one.
+        self.task: asyncio.Task[Any] | None = None
+        # By key, the answers that were there on entering, or that the code has waited for since.
+        self.answers: dict[str, ev.GateResolved] = {}
+        self._start: Callable[[], Awaitable[starts.Start]] | None = start
+        self._on_stop: Callable[[HarnessError], object] | None = None
+        self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._refusal: HarnessError | None = self._misuse("enter it with `async with` first")
+
+    @property
+    def gates(self) -> dict[str, GatePreparedRecord]:
+        """By key, with those of earlier attempts."""
+        return self.records.gates[self.place.keys_of] if hasattr(self, "place") else {}
+
+    def check_not_stopped(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal.with_traceback(None)
+
+    def check_running(self) -> None:
+        self.check_not_stopped()
+        self.control.check_open()
+
+    def lock_of(self, record_id: str) -> asyncio.Lock:
+        """Two tasks that use one key take turns, so the second finds what the first stored."""
+        return self._key_locks.setdefault(record_id, asyncio.Lock())
+
+    async def enter(self, on_stop: Callable[[HarnessError], object]) -> None:
+        """`on_stop` is told when an interrupt or a closing session takes the turn from its code.
+
+        If this is cancelled, a turn that was started is ended as cancelled.
+        """
+        start, self._start = self._start, None
+        if start is None:
+            raise self._misuse("it can be entered once only")
+        try:
+            await self.control.in_order(lambda: self._begin(start))
+            self.check_not_stopped()
+        except BaseException:
+            # Decisions keep their order, so this comes after the start and before a next turn.
+            await self.leave(asyncio.CancelledError())
+            raise
+        self._on_stop = on_stop
+
+    async def leave(self, error: BaseException | None) -> HarnessError | None:
+        """Store how the turn ended, even if this is cancelled.
+
+        Gives the error that kept it from ending as its code meant it to, if there is one.
+        """
+        self.task = self._on_stop = None
+        return await _tasks.cleanup(_tasks.start(self.control.ordered(lambda: self._leave(error))))
+
+    def stop(self, error: HarnessError) -> list[Event]:
+        self._refusal = error
+        self.control.followers.pop(self, None)
+        if self._on_stop is not None:
+            self._on_stop(error)
+        self.control.gates_changed.ring()
+        return self.steps.leftovers(partial=True)
+
+    async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
+        control = self.control
+
+        async def decide() -> ev.Gate:
+            self.check_not_stopped()
+            known = self.gates.get(record.gate.key)
+            gate = (await gates.open_gate(control, record, known)).gate
+            if gate.id in control.state.gates:
+                control.unseen_gates.add(gate.id)
+            return gate
+
+        return await control.in_order(decide)
+
+    async def wait_for_answer(self, gate: ev.Gate) -> ev.GateResolved:
+        control = self.control
+        while gate.id in control.state.gates:
+            self.check_running()
+            await control.gates_changed.wait()
+        self.check_running()
+        if (answer := self.records.answer_to(gate.id)) is None:
+            raise GateNotOpenError(
+                f"gate {gate.id!r} was closed by a published event; close gates with answer()",
+                session_id=control.session_id,
+            )
+        self.answers[gate.key] = answer
+        self.records.answers_read.add(gate.id)
+        control.unseen_gates.discard(gate.id)
+        return answer
+
+    async def _begin(self, start: Callable[[], Awaitable[starts.Start]]) -> None:
+        control = self.control
+        control.check_open()
+        if self.parent is not None:
+            self.parent.check_not_stopped()
+        begun = await start()
+        try:
+            await self._recall(begun)
+            await control.commit(begun.events)
+        except BaseException:
+            control.followers.pop(self, None)
+            raise
+        self.message, self.resumed, self.place = begun.message, begun.resumed, begun.place
+        turn_id = self.place.turn_id
+        self.steps, self._refusal = Steps(control, self.records, self.place), None
+        control.runs[turn_id] = self
+        for key, record in self.gates.items():
+            if answer := self.records.answer_to(record.gate.id):
+                self.answers[key] = answer
+        for member in control.state.family(turn_id):
+            control.unseen_gates.difference_update(member.gate_ids)
+        control.unseen_gates.update(gate.id for gate in control.state.gates_under(turn_id))
+
+    async def _recall(self, begun: starts.Start) -> None:
+        """Before the start is stored, so that a read which fails leaves the turn as it was."""
+        if self.parent is not None:
+            self.records = self.parent.records
+            return
+        control, (_, turn_id, keys_of) = self.control, begun.place
+        self.records = TurnRecords(control.journals, control.session_id, keys_of)
+        control.followers[self] = self.records.committed
+        if begun.resumed or keys_of != turn_id:
+            await self.records.load(control.state.seq)
+
+    async def _leave(self, error: BaseException | None) -> HarnessError | None:
+        """A decision."""
+        if self._refusal is not None:
+            return self._refusal
+        control, state, turn_id = self.control, self.control.state, self.place.turn_id
+        gate_ids = [gate_id for turn in state.family(turn_id) for gate_id in turn.gate_ids]
+        # An answer that came while the block was leaving must still be acted on.
+        waiting = any(id_ in state.gates or id_ in control.unseen_gates for id_ in gate_ids)
+        if not waiting:
+            control.unseen_gates.difference_update(gate_ids)
+        approvals = waiting_approvals(self.records, gate_ids)
+        unused = None if error or waiting else self._unused_approval(approvals)
+        del control.runs[turn_id]
+        control.followers.pop(self, None)
+        events = control.stop_runs(turn_id, interrupted_error(control, turn_id))
+        events += self.steps.leftovers(partial=error is not None)
+        self._refusal = self._misuse("its block has been left")
+        control.gates_changed.ring()
+        if isinstance(failure := error or unused, Exception):
+            events += self._failure(failure)
+        elif error is not None:
+            events += endings.suspend(state, turn_id, "cancelled")
+        elif waiting:
+            events += self._pause(approvals)
+        else:
+            done = ev.TurnDone(loop_id=self.place.loop_id, turn_id=turn_id)
+            events += endings.finish(state, turn_id, done)
+        try:
+            if events:
+                await control.commit(events)
+        except HarnessError as refusal:
+            return refusal
+        return unused
+
+    def _unused_approval(self, approvals: list[ev.Gate]) -> ApprovalUnusedError | None:
+        unread = [gate for gate in approvals if gate.id not in self.records.answers_read]
+        if not (self.resumed and unread):
+            return None
+        return ApprovalUnusedError(
+            f"turn {self.place.turn_id!r} was resumed and finished, but the call that the gate "
+            f"with key {unread[0].key!r} approved never ran, and the code never asked for that "
+            "answer; make model calls with turn.model(), so that a resumed turn gets the same "
+            "reply and comes to the same question",
+            session_id=self.control.session_id,
+        )
+
+    def _failure(self, error: Exception) -> list[Event]:
+        loop_id, turn_id, _ = self.place
+        detail = ev.InternalNote(
+            loop_id=loop_id, turn_id=turn_id, topic=TURN_ERROR_TOPIC, data=describe(error)
+        )
+        failed = ev.TurnFailed(loop_id=loop_id, turn_id=turn_id, error=type(error).__name__)
+        return [detail, *endings.finish(self.control.state, turn_id, failed)]
+
+    def _pause(self, approvals: list[ev.Gate]) -> list[Event]:
+        """Code that read an approval and went on to pause need not read it again."""
+        events = endings.suspend(self.control.state, self.place.turn_id, "cancelled")
+        read = [gate.id for gate in approvals if gate.id in self.records.answers_read]
+        if read and isinstance(events[-1], ev.TurnPaused):
+            events[-1] = msgspec.structs.replace(events[-1], approvals_read=read)
+        return events
+
+    def _misuse(self, advice: str) -> TurnStateError:
+        return TurnStateError(
+            f"this turn is not running: {advice}", session_id=self.control.session_id
+        )
