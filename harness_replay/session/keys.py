@@ -29,6 +29,10 @@ def step(keys_of: str, key: str) -> str:
     return derived_id("step", keys_of, key)
 
 
+def exact_reply(keys_of: str, key: str) -> str:
+    return derived_id("exact reply", keys_of, key)
+
+
 def gate(keys_of: str, key: str) -> str:
     return derived_id("gate", keys_of, key)
 

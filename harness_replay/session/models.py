@@ -1,19 +1,21 @@
 """A model call as keyed work: its reply is the step with its key, and a note records the call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import msgspec
 
 from harness_replay.errors import IdempotencyCollisionError
 from harness_replay.events import types as ev
-from harness_replay.events.base import now
+from harness_replay.events.base import Event, now
 from harness_replay.events.history import copied
 from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, ModelReply
 from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
 from harness_replay.session.run import TurnRun, describe
+from harness_replay.session.starts import stamped
 from harness_replay.session.steps import OpenStep
 
 
@@ -22,6 +24,9 @@ class ModelWork(KeyedWork[Message]):
         self._step_event_id = keys.step(run.place.keys_of, key)
         super().__init__(run, key, self._step_event_id, "repeatable")
         self.request = request
+        # An integration may set these before `finish`. They are stored in the reply's batch.
+        self.exact: ev.InternalNote | None = None
+        self.events: list[Event] = []
         # From the start of the call until its note is queued.
         self._step: OpenStep | None = None
         self._started_at = now()
@@ -29,24 +34,27 @@ class ModelWork(KeyedWork[Message]):
     async def _earlier(self) -> Finished[Message] | None:
         if (step := await self.run.records.find(self._step_event_id, ev.StepDone)) is None:
             return None
-        if [message.role for message in step.messages] != ["assistant"]:
+        if [message.role for message in step.messages] not in ([], ["assistant"]):
             raise IdempotencyCollisionError(
                 f"the key {self.key!r} belongs to a step that is no model's reply; "
                 "give this call a new key",
                 session_id=self.run.control.session_id,
             )
-        return Finished(copied(step.messages[0]))
+        return Finished(copied(step.messages[0]) if step.messages else Message("assistant", []))
 
     async def _store_start(self) -> None:
         """Nothing is stored: a call that leaves no trace is simply made again."""
         self._step, self._started_at = self.run.steps.begin_call(), now()
 
-    async def _call(self, call: Callable[[], Any]) -> ModelReply:
-        assert self._step is not None
-        with self._step.receiving():
-            return self._checked(await super()._call(call))
+    def receiving(self) -> AbstractContextManager[None]:
+        """Within it, the turn's deltas are this call's."""
+        return nullcontext() if self._step is None else self._step.receiving()
 
-    def _checked(self, reply: object) -> ModelReply:
+    async def _call(self, call: Callable[[], Any]) -> ModelReply:
+        with self.receiving():
+            return self.checked(await super()._call(call))
+
+    def checked(self, reply: object) -> ModelReply:
         if isinstance(reply, Message):
             reply = ModelReply(reply)
         if not (isinstance(reply, ModelReply) and isinstance(reply.message, Message)):
@@ -64,7 +72,9 @@ class ModelWork(KeyedWork[Message]):
         async def decide() -> None:
             run.check_not_stopped()
             note = self._note(step, model=result.model, usage=result.usage)
-            stored = run.control.commit([run.steps.reply(step, [result.message], self.key), note])
+            shown = [result.message] if result.message.blocks else []
+            reply = run.steps.reply(step, shown, self.key)
+            stored = run.control.commit([reply, note, *self._more()])
             self._end(failed=False)
             await stored
 
@@ -79,6 +89,17 @@ class ModelWork(KeyedWork[Message]):
         if (step := self._end(failed=True)) is not None:
             note = self._note(step, error="The call was cut off.", cut_off=True)
             await self.run.control.commit([note])
+
+    def _more(self) -> list[Event]:
+        loop_id, turn_id, keys_of = self.run.place
+        if self.exact is None:
+            return stamped(self.events, loop_id, turn_id)
+        exact = ev.InternalNote(
+            event_id=keys.exact_reply(keys_of, self.key),
+            topic=self.exact.topic,
+            data=self.exact.data,
+        )
+        return stamped([exact, *self.events], loop_id, turn_id)
 
     def _end(self, *, failed: bool) -> OpenStep | None:
         step, self._step = self._step, None
