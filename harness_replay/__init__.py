@@ -92,6 +92,7 @@ from harness_replay.journal.requests import ReplayRequest, StartPos, StoreReplay
 from harness_replay.journal.store import Replayer, Store
 from harness_replay.limits import Limits
 from harness_replay.live.hub import EventFilter, Subscription
+from harness_replay.session.current import current_answer, current_turn
 from harness_replay.session.listing import ResumableTurn, SessionInfo
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn
@@ -193,4 +194,6 @@ __all__ = [
     "Usage",
     "WriteError",
     "connect",
+    "current_answer",
+    "current_turn",
 ]

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from harness_replay import _tasks
 from harness_replay._ids import (
@@ -32,7 +32,7 @@ from harness_replay.journal.store import Journals, Store
 from harness_replay.limits import MAX_SEQ, Limits
 from harness_replay.live.hub import EventFilter
 from harness_replay.session import listing
-from harness_replay.session.gates import Answer, optional_text
+from harness_replay.session.answering import Answer, optional_text
 from harness_replay.session.leases import Leases
 from harness_replay.session.listing import ResumableTurn, SessionInfo
 from harness_replay.session.session import Session
@@ -145,12 +145,19 @@ class Harness:
         text: str | None = None,
         by: str | None = None,
         answer_id: Id | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        always: bool = False,
     ) -> GateResolved:
         """Answer a gate, from any process. Returns once the answer is in the journal.
 
+        `text` is a note for the model, or the answer to a free question. With "approve",
+        `arguments` changes those that the gate marks editable, and `always` approves every gate
+        of the session with the same `remember_as`. Raises `InvalidAnswerError` for an answer
+        that the gate does not take, and `GateNotOpenError` if another came first.
+
         If cancelled, it may have counted: repeat it under the same `answer_id`.
         """
-        answer = Answer.checked(gate_id, action, text, by, answer_id)
+        answer = Answer.checked(gate_id, action, text, by, answer_id, arguments, always)
         return await self._leases.answer(session_id_text(session_id), answer)
 
     async def interrupt(

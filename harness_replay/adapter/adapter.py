@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 from harness_replay import _tasks
 from harness_replay._ids import Id
@@ -125,9 +125,19 @@ class Adapter:
         text: str | None = None,
         by: str | None = None,
         answer_id: Id | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        always: bool = False,
     ) -> GateResolved:
         """`Session.answer`. If cancelled, it may have counted."""
-        return await self.session.answer(gate_id, action, text=text, by=by, answer_id=answer_id)
+        return await self.session.answer(
+            gate_id,
+            action,
+            text=text,
+            by=by,
+            answer_id=answer_id,
+            arguments=arguments,
+            always=always,
+        )
 
     async def aclose(self) -> None:
         """Close the streams and the session, once. If cancelled, closing goes on."""

@@ -1,12 +1,22 @@
 """`gates`, `answer` and `interrupt`: what waits for a person, and what a person can do."""
 
+from typing import Any
+
 import click
+import msgspec
 
 from harness_replay.cli.common import json_option, open_store, print_json, run_async, say
 from harness_replay.cli.lines import gate_lines
 from harness_replay.cli.screen import Screen
 
 _by_option = click.option("--by", metavar="NAME", help="Who does this, for the journal.")
+
+
+def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise click.BadParameter(f"""{error}; give an object, as in '{{"amount": 25}}'""") from None
 
 
 @click.command()
@@ -38,6 +48,13 @@ async def gates(store: str, session: str | None, as_json: bool) -> None:
 @click.argument("gate")
 @click.argument("action")
 @click.option("--text", help="The answer to a free question, or a remark.")
+@click.option(
+    "--arguments",
+    metavar="JSON",
+    callback=_json_object,
+    help="""Editable arguments to change, as in '{"amount": 25}'.""",
+)
+@click.option("--always", is_flag=True, help="Approve its like for the rest of the session.")
 @_by_option
 @click.option("--answer-id", metavar="ID", help="Makes the command safe to repeat.")
 @json_option
@@ -48,6 +65,8 @@ async def answer(
     gate: str,
     action: str,
     text: str | None,
+    arguments: dict[str, Any] | None,
+    always: bool,
     by: str | None,
     answer_id: str | None,
     as_json: bool,
@@ -58,7 +77,14 @@ async def answer(
     """
     async with open_store(store, session, write=True) as harness:
         resolved = await harness.answer(
-            session, gate, action, text=text, by=by, answer_id=answer_id
+            session,
+            gate,
+            action,
+            text=text,
+            by=by,
+            answer_id=answer_id,
+            arguments=arguments,
+            always=always,
         )
     if as_json:
         print_json(resolved)

@@ -56,6 +56,10 @@ def gate_lines(gate: ev.Gate) -> Iterator[Line]:
     if gate.deadline is not None:
         yield Line("deadline", moment(gate.deadline))
     yield Line("question", question(gate), "bold yellow")
+    if gate.arguments is not None:
+        yield Line("arguments", _compact(gate.arguments), "yellow")
+    if gate.editable:
+        yield Line("editable", ", ".join(gate.editable))
     if gate.actions:
         yield Line("actions", " | ".join(gate.actions), "bold yellow")
 
@@ -84,8 +88,14 @@ class Wording:
                     yield Line("", "(cut off here)")
             case ev.GateOpened():
                 yield Line("gate", self._cut(question(event.gate)), "yellow")
+                if event.gate.arguments is not None:
+                    yield Line("asked", self._cut(_compact(event.gate.arguments)), "yellow")
             case ev.GateResolved():
                 yield _resolution(event)
+                if event.arguments is not None:
+                    yield Line("approved", self._cut(_compact(event.arguments)), "yellow")
+            case ev.ToolFinished(put_off=True):
+                yield Line("tool", f"{event.key}: goes on when the turn does", "magenta")
             case ev.ToolStarted():
                 yield Line("tool", f"{event.name} started (key {event.key})", "magenta")
             case ev.ToolFinished(outcome="unknown"):
@@ -148,7 +158,7 @@ class Wording:
 def _resolution(event: ev.GateResolved) -> Line:
     if event.action is None:
         return Line("no answer", _by(event.reason, event.by), "yellow")
-    answer = event.action
+    answer = f"{event.action} always" if event.always else event.action
     if event.text is not None:
         answer = event.text if answer == ev.FREE_ANSWER else f"{answer}: {event.text}"
     return Line("answer", _by(answer, event.by), "yellow")

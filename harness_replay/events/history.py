@@ -20,7 +20,7 @@ from harness_replay.events.messages import (
     ToolResultBlock,
 )
 from harness_replay.events.open_turns import CHANGES_OPEN_TURNS
-from harness_replay.events.ordering import earlier_attempt, with_results
+from harness_replay.events.ordering import earlier_attempt, result_for_model, with_results
 from harness_replay.events.turns import MessageAdded, TurnMachine, TurnNode, messages_in
 
 # The note that `Turn.compact` stores. Its topic and fields are part of the stored format.
@@ -168,9 +168,8 @@ class ModelHistory:
         return first + [delivery for delivery, _ in entries]
 
     def messages(self, limit: int | None = None) -> list[Message]:
-        messages = with_results(
-            added for event, _ in self.entries() for added in self.sendable(event)
-        )
+        sendable = (added for event, _ in self.entries() for added in self.sendable(event))
+        messages = with_results(sendable, result_for_model)
         return messages if limit is None else last_messages(messages, limit)
 
     def sendable(self, event: Event) -> Iterator[MessageAdded]:

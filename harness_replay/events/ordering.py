@@ -1,15 +1,36 @@
 """Messages in the order that model APIs demand, for the transcript and a model's history alike."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message, TextBlock, ToolCallBlock, ToolResultBlock
-from harness_replay.events.tool_calls import ToolCall
+from harness_replay.events.tool_calls import ToolCall, remark
 from harness_replay.events.turns import MessageAdded, TurnMachine, TurnNode
 
 
-def with_results(added: Iterable[MessageAdded]) -> list[Message]:
+def result_of(call: ToolCall) -> ToolResultBlock:
+    """The stored result, or else a stand-in that says what is known."""
+    return call.result or ToolResultBlock(
+        call.id, [TextBlock(call.explanation)], is_error=call.state != "done"
+    )
+
+
+def result_for_model(call: ToolCall) -> ToolResultBlock:
+    """A model cannot see a gate, so the result tells it what the approver said and changed."""
+    result = result_of(call)
+    if call.answer is None:
+        return result
+    text = "".join(part.text for part in result.content if type(part) is TextBlock)
+    if (said := remark(call.gate, call.answer, text)) is None:
+        return result
+    content = [*result.content, TextBlock(f"\n\n{said}" if text else said)]
+    return ToolResultBlock(result.tool_call_id, content, result.is_error)
+
+
+def with_results(
+    added: Iterable[MessageAdded], result: Callable[[ToolCall], ToolResultBlock] = result_of
+) -> list[Message]:
     """Each call's own result comes directly after its message. A result with no call goes."""
     messages = []
     for _, message, blocks in added:
@@ -19,15 +40,8 @@ def with_results(added: Iterable[MessageAdded]) -> list[Message]:
             messages.append(message if whole else Message(message.role, rest))
         for block, node in blocks:
             if node is not None and type(block) is ToolCallBlock:
-                messages.append(Message("tool", [result_of(node.call)]))
+                messages.append(Message("tool", [result(node.call)]))
     return messages
-
-
-def result_of(call: ToolCall) -> ToolResultBlock:
-    """The stored result, or else a stand-in that says what is known."""
-    return call.result or ToolResultBlock(
-        call.id, [TextBlock(call.explanation)], is_error=call.state != "done"
-    )
 
 
 def earlier_attempt(machine: TurnMachine, node: TurnNode) -> TurnNode | None:

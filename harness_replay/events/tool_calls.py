@@ -12,6 +12,8 @@ journal is told only its result. Only a call that started can be `unknown`.
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+import msgspec
+
 from harness_replay.events import types as ev
 from harness_replay.events.messages import ToolResultBlock
 
@@ -39,6 +41,7 @@ Trigger = Literal[
     "finished done",
     "finished failed",
     "finished unknown",
+    "put off",
     "result",
     "error result",
     "question settled",
@@ -65,6 +68,8 @@ TRANSITIONS: dict[Trigger, dict[ToolState, ToolState]] = {
     "finished done": dict.fromkeys(_ANY, "done"),
     "finished failed": dict.fromkeys(_ANY, "failed"),
     "finished unknown": dict.fromkeys(_ANY, "unknown"),
+    # It is still under way: it goes on when its turn does.
+    "put off": {},
     # A result that only reports a refusal, a failure or a doubt does not change those.
     "result": dict.fromkeys(_AWAITS_RESULT, "done"),
     "error result": dict.fromkeys((*_AWAITS_RESULT, "done"), "failed"),
@@ -122,6 +127,30 @@ class ToolCall:
     def explanation(self) -> str:
         """What is known of the call, in the words that a model reads in place of a result."""
         return explain(self.state, self.answer)
+
+    @property
+    def edits(self) -> dict[str, Any]:
+        """The arguments that the approver changed, with their new values."""
+        return edits_of(self.gate, self.answer) if self.gate and self.answer else {}
+
+
+def edits_of(gate: ev.Gate, answer: ev.GateResolved) -> dict[str, Any]:
+    asked, approved = gate.arguments or {}, answer.arguments or {}
+    return {name: value for name, value in approved.items() if value != asked.get(name)}
+
+
+def remark(gate: ev.Gate | None, answer: ev.GateResolved | None, result_text: str) -> str | None:
+    """What a model reads after a call's result: the edits, and a note that the result lacks."""
+    if gate is None or answer is None or answer.action == ev.FREE_ANSWER:
+        return None
+    lines = []
+    if edits := edits_of(gate, answer):
+        changed = msgspec.json.encode(edits).decode()
+        lines.append(f"The person who approved this call changed its arguments: {changed}")
+    if answer.text and not (answer.text in result_text and not answer.approved):
+        verb = "approved" if answer.approved else "did not approve"
+        lines.append(f"Note from the person who {verb} this call: {answer.text}")
+    return "\n".join(lines) or None
 
 
 def explain(state: ToolState, answer: ev.GateResolved | None = None) -> str:

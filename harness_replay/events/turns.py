@@ -287,7 +287,7 @@ class TurnMachine:
         elif isinstance(event, ev.ToolStarted):
             self._tool_started(node, event)
         elif isinstance(event, ev.ToolFinished) and (call := self.call_with_key(node, event.key)):
-            self._fire(node, call, _FINISHED[event.outcome])
+            self._fire(node, call, "put off" if event.put_off else _FINISHED[event.outcome])
 
     def _change_status(self, node: TurnNode, event: Event) -> None:
         turn = node.turn

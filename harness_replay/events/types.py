@@ -88,15 +88,23 @@ class ToolStarted(Event, frozen=True, kw_only=True):
 
 
 class ToolFinished(Event, frozen=True, kw_only=True):
-    """A later one for the same key can replace the outcome "unknown"."""
+    """A tool call ended. A later one for the same key can replace the outcome "unknown".
+
+    With `put_off`, it stopped only so that its turn could pause, and it goes on with the turn.
+    """
 
     key: str
     outcome: ToolEnding
     tool_call_id: str | None = None
+    put_off: bool = False
 
 
 class Gate(msgspec.Struct, frozen=True, kw_only=True):
-    """A question that waits for a person."""
+    """A question that waits for a person.
+
+    `arguments` are those that the call will run with, and an approver may change the ones named
+    in `editable`. With `remember_as`, an approver may allow all gates of that name at once.
+    """
 
     id: str
     key: str
@@ -108,6 +116,9 @@ class Gate(msgspec.Struct, frozen=True, kw_only=True):
     actions: tuple[str, ...] = APPROVE_OR_DENY
     tool_call_id: str | None = None
     deadline: Instant | None = None
+    arguments: dict[str, Any] | None = None
+    editable: tuple[str, ...] = ()
+    remember_as: str | None = None
 
 
 class GateOpened(Event, frozen=True, kw_only=True):
@@ -115,7 +126,11 @@ class GateOpened(Event, frozen=True, kw_only=True):
 
 
 class GateResolved(Event, frozen=True, kw_only=True):
-    """A gate closed. `action` is None unless someone answered."""
+    """A gate closed. `action` is None unless someone answered.
+
+    An approval has all of the gate's `arguments`, with the approver's edits. With `always`, it
+    holds for every gate of the session that has the same `remember_as`.
+    """
 
     gate_id: str
     action: str | None = None
@@ -123,6 +138,8 @@ class GateResolved(Event, frozen=True, kw_only=True):
     by: str | None = None
     reason: Resolution = "answered"
     answer_id: str | None = None
+    arguments: dict[str, Any] | None = None
+    always: bool = False
 
     @property
     def approved(self) -> bool:

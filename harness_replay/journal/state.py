@@ -5,13 +5,17 @@ from datetime import datetime
 import msgspec
 
 from harness_replay.events.open_turns import CHANGES_OPEN_TURNS, OpenTurns
+from harness_replay.events.types import GateResolved, InternalNote
 from harness_replay.journal.backend import Checkpoint
 from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.records import EventRecord, FenceRecord, Record
 from harness_replay.journal.store import Journals
 
+# The note that takes an "always allow" back. Its data is the name. Part of the stored format.
+ASK_AGAIN_TOPIC = "gate.ask_again"
 
-class SessionState(OpenTurns, kw_only=True, tag=1, forbid_unknown_fields=True):
+
+class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
     """The tag is the checkpoint's version: one that does not decode is rebuilt."""
 
     seq: int = 0
@@ -19,6 +23,8 @@ class SessionState(OpenTurns, kw_only=True, tag=1, forbid_unknown_fields=True):
     head: int = 0
     epoch: int = 0
     last_activity: datetime | None = None
+    # By `Gate.remember_as`, who said to allow it always.
+    always_allowed: dict[str, str | None] = {}
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint | None) -> "SessionState":
@@ -46,10 +52,19 @@ class SessionState(OpenTurns, kw_only=True, tag=1, forbid_unknown_fields=True):
             self.last_activity = event.created_at
             if event.visibility == "public":
                 self.head = seq
+                if type(event) is GateResolved and event.always:
+                    self._allow_always(event)
                 if type(event) in CHANGES_OPEN_TURNS:
                     self.advance(event)
+            elif type(event) is InternalNote and event.topic == ASK_AGAIN_TOPIC:
+                self.always_allowed.pop(str(event.data), None)
         elif isinstance(record, FenceRecord):
             self.epoch = record.epoch
+
+    def _allow_always(self, answer: GateResolved) -> None:
+        gate = self.gates.get(answer.gate_id)
+        if gate is not None and gate.remember_as is not None and answer.approved:
+            self.always_allowed[gate.remember_as] = answer.by
 
 
 async def checkpointed_state(journals: Journals, session_id: str) -> SessionState:

@@ -2,80 +2,32 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
 
 import msgspec
 
-from harness_replay._ids import Id, checked_id, id_text, new_id
+from harness_replay._ids import new_id
 from harness_replay.errors import (
     GateNotOpenError,
     HarnessError,
     IdempotencyCollisionError,
-    InvalidAnswerError,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import now
-from harness_replay.journal.encoding import fingerprint, mend_text
+from harness_replay.journal.encoding import fingerprint
 from harness_replay.journal.records import CommandRecord, EventRecord, GatePreparedRecord
+from harness_replay.journal.state import ASK_AGAIN_TOPIC
 from harness_replay.journal.store import Journals
 from harness_replay.session import endings, keys
+from harness_replay.session.answering import Answer, standing_approval
 from harness_replay.session.controller import Controller
 
 # Timers run on the monotonic clock and deadlines on the wall clock, which may jump.
 _LONGEST_WAIT_SECONDS = 30.0
 _LONGEST_DEADLINE = timedelta(days=365_000)
-
-
-class Answer(msgspec.Struct, frozen=True, tag="answer"):
-    id: str
-    gate_id: str
-    action: str
-    text: str | None
-    by: str | None
-
-    @classmethod
-    def checked(
-        cls, gate_id: Id, action: str, text: str | None, by: str | None, answer_id: Id | None
-    ) -> "Answer":
-        if not isinstance(action, str):
-            raise TypeError(f"an action must be text, not {type(action).__name__}")
-        return cls(
-            new_id() if answer_id is None else checked_id(answer_id, "an answer id"),
-            mend_text(id_text(gate_id, "a gate id")),
-            mend_text(action),
-            optional_text(text, "text"),
-            optional_text(by, "by"),
-        )
-
-    def event_for(self, gate: ev.Gate) -> ev.GateResolved:
-        if self.action not in gate.actions:
-            offered = ", ".join(map(repr, gate.actions))
-            raise InvalidAnswerError(
-                f"gate {gate.id!r} does not offer {self.action!r}; choose one of {offered}",
-                session_id=gate.session_id,
-            )
-        if self.action == ev.FREE_ANSWER and self.text is None:
-            raise InvalidAnswerError(
-                f"gate {gate.id!r} is a free question; give the answer as text",
-                session_id=gate.session_id,
-            )
-        return ev.GateResolved(
-            event_id=keys.gate_resolved(gate.id),
-            loop_id=gate.loop_id,
-            turn_id=gate.turn_id,
-            gate_id=gate.id,
-            action=self.action,
-            text=self.text,
-            by=self.by,
-            answer_id=self.id,
-        )
-
-
-def optional_text(value: str | None, name: str) -> str | None:
-    if value is not None and not isinstance(value, str):
-        raise TypeError(f"{name} must be text or None, not {type(value).__name__}")
-    return None if value is None else mend_text(value)
 
 
 def prepare(
@@ -88,6 +40,9 @@ def prepare(
     private: object,
     tool_call_id: str | None,
     deadline: datetime | timedelta | None,
+    arguments: Mapping[str, Any] | None = None,
+    editable: Iterable[str] = (),
+    remember_as: str | None = None,
 ) -> GatePreparedRecord:
     """`place` is the loop, the turn and the owner of the key. Nothing is stored yet."""
     if isinstance(actions, str) or not (actions := tuple(actions)):
@@ -100,6 +55,18 @@ def prepare(
         raise TypeError("a deadline must be a datetime or a timedelta")
     elif deadline is not None and deadline.utcoffset() is None:
         raise ValueError("a deadline needs a time zone, as datetime.now(UTC) has")
+    if arguments is not None:
+        if not isinstance(arguments, Mapping):
+            raise TypeError(f"arguments must be a dict, not {type(arguments).__name__}")
+        arguments = msgspec.json.decode(control.encoder.result(arguments))
+    if isinstance(editable, str):
+        raise TypeError(f"editable must list names, as in editable=[{editable!r}]")
+    # A set has another order in every process.
+    editable = tuple(sorted(editable) if isinstance(editable, (set, frozenset)) else editable)
+    if missing := [name for name in editable if name not in (arguments or {})]:
+        raise ValueError(f"{missing[0]!r} is editable, so it must be one of the gate's arguments")
+    if (editable or remember_as is not None) and ev.APPROVE not in actions:
+        raise ValueError("editable and remember_as need 'approve' among the gate's actions")
     loop_id, turn_id, keys_of = place
     key = keys.checked_key(key)
     gate = ev.Gate(
@@ -113,18 +80,25 @@ def prepare(
         actions=actions,
         tool_call_id=tool_call_id,
         deadline=deadline,
+        arguments=None if arguments is None else dict(arguments),
+        editable=editable,
+        remember_as=remember_as,
     )
     record = GatePreparedRecord(keys.gate_prepared(gate.id), gate, control.encoder.plain(private))
     return control.encoder.copy(record)
 
 
-def _question(record: GatePreparedRecord) -> bytes:
+def _question(record: GatePreparedRecord, *, with_arguments: bool) -> bytes:
     # Not the deadline or the call's id: a retry computes the one anew and its model the other.
-    return fingerprint((record.gate.title, record.gate.body, record.gate.actions, record.private))
+    gate = record.gate
+    arguments = gate.arguments if with_arguments else None
+    return fingerprint((gate.title, gate.body, gate.actions, arguments, record.private))
 
 
-async def find_prepared(control: Controller, gate_id: str) -> GatePreparedRecord | None:
-    found = await control.journals.find(control.session_id, keys.gate_prepared(gate_id))
+async def find_prepared(
+    journals: Journals, session_id: str, gate_id: str
+) -> GatePreparedRecord | None:
+    found = await journals.find(session_id, keys.gate_prepared(gate_id))
     return found.record if found and isinstance(found.record, GatePreparedRecord) else None
 
 
@@ -134,14 +108,20 @@ async def open_gate(
     """A decision. `known` is the gate that has the key already, which then stands."""
     gate = record.gate
     if known is not None:
-        if _question(known) != _question(record):
+        # A deploy may add `arguments=` to a question that is waiting already.
+        question = partial(_question, with_arguments=known.gate.arguments is not None)
+        if question(known) != question(record):
             raise IdempotencyCollisionError(
                 f"the key {gate.key!r} belongs to another question; ask this one under a new key",
                 session_id=control.session_id,
             )
         return known
     opened = ev.GateOpened(loop_id=gate.loop_id, turn_id=gate.turn_id, gate=gate)
-    await control.commit([record, opened])
+    allowed = control.state.always_allowed
+    answered = []
+    if gate.remember_as is not None and gate.remember_as in allowed:
+        answered = [standing_approval(gate, allowed[gate.remember_as])]
+    await control.commit([record, opened, *answered])
     return record
 
 
@@ -153,8 +133,21 @@ async def answer(control: Controller, given: Answer) -> ev.GateResolved:
         return await judge_late(control.journals, control.session_id, given)
     resolved = control.encoder.copy(given.event_for(gate))
     intent = {"gate_id": gate.id, "action": given.action, "by": given.by, "answer_id": given.id}
-    await control.commit([CommandRecord(new_id(), "Answer", intent), resolved])
+    alike = [
+        standing_approval(other, given.by)
+        for other in control.state.gates.values()
+        if resolved.always and other is not gate and other.remember_as == gate.remember_as
+    ]
+    await control.commit([CommandRecord(new_id(), "Answer", intent), resolved, *alike])
     return resolved
+
+
+async def ask_again(control: Controller, name: str) -> bool:
+    """A decision."""
+    if name not in control.state.always_allowed:
+        return False
+    await control.commit([ev.InternalNote(topic=ASK_AGAIN_TOPIC, data=name)])
+    return True
 
 
 async def judge_late(journals: Journals, session_id: str, given: Answer) -> ev.GateResolved:
@@ -167,7 +160,8 @@ async def judge_late(journals: Journals, session_id: str, given: Answer) -> ev.G
             session_id=session_id,
         )
     if winner.answer_id == given.id:
-        if (winner.action, winner.text) == (given.action, given.text):
+        prepared = await find_prepared(journals, session_id, given.gate_id)
+        if given.repeats(winner, prepared.gate if prepared else None):
             return winner
         raise IdempotencyCollisionError(
             f"the answer id {given.id!r} was used for another answer, which stands",

@@ -18,8 +18,8 @@ from harness_replay.journal.store import Journals
 from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
 from harness_replay.session import endings, gates
+from harness_replay.session.answering import Answer, AnswerWithTerms
 from harness_replay.session.controller import Controller
-from harness_replay.session.gates import Answer
 from harness_replay.session.run import interrupted_error
 
 
@@ -31,7 +31,7 @@ class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
 
 Request = Answer | Interrupt
 
-_request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
+_request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request | AnswerWithTerms)
 
 
 def turns_to_interrupt(state: SessionState, turn_id: str | None) -> list[str]:

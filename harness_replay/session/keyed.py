@@ -6,10 +6,11 @@ stored, and the policy says what an earlier attempt that gave no result means fo
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
 
 from harness_replay import _tasks
 from harness_replay.errors import HarnessError
+from harness_replay.session.current import tool_var
 from harness_replay.session.run import TurnRun
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class KeyedWork(Generic[T]):
         self.run = run
         self.key = key
         self.policy = policy
+        self.outer = tool_var.get()
         self._lock = run.lock_of(record_id)
         self._holds_key = False
 
@@ -44,6 +46,7 @@ class KeyedWork(Generic[T]):
             if earlier is not None and self.policy == "at most once":
                 raise earlier
             self.run.check_running()
+            self.run.in_flight.begin(self)
             await self._store_start()
             self.run.check_running()
         except BaseException:
@@ -54,6 +57,8 @@ class KeyedWork(Generic[T]):
     async def finish(self, result: Any) -> T:
         """Store the result, and give it as a later attempt would get it."""
         try:
+            if self._must_wait():
+                await self.park()
             stored = await self._store_result(result)
         except BaseException:
             self.abandon()
@@ -69,6 +74,13 @@ class KeyedWork(Generic[T]):
             raise
         self._release()
 
+    async def park(self) -> NoReturn:
+        """Pause the turn here, as soon as the work that runs beside this has ended."""
+        self.run.in_flight.park(self)
+        while True:
+            self.run.check_running()
+            await self.run.control.gates_changed.wait()
+
     def abandon(self) -> None:
         """Nobody will learn from this attempt how it ended. It changes no stored outcome."""
         if self._holds_key:
@@ -76,6 +88,7 @@ class KeyedWork(Generic[T]):
             # After every decision that this attempt has queued, and before the key's next use.
             stored = _tasks.start(self.run.control.ordered(self._store_abandonment))
             stored.add_done_callback(lambda _: self._lock.release())
+            self.run.in_flight.end(self)
 
     async def perform(self, call: Callable[[], Any]) -> T:
         if (finished := await self.begin()) is not None:
@@ -94,6 +107,11 @@ class KeyedWork(Generic[T]):
         if self._holds_key:
             self._holds_key = False
             self._lock.release()
+            self.run.in_flight.end(self)
+
+    def _must_wait(self) -> bool:
+        """Whether what the work gave is no result yet, so that it must be done again later."""
+        return False
 
     async def _call(self, call: Callable[[], Any]) -> Any:
         result = call()

@@ -17,7 +17,7 @@ from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.router import Router
 from harness_replay.session import gates, inbox
-from harness_replay.session.gates import Answer
+from harness_replay.session.answering import Answer
 from harness_replay.session.inbox import Courier, Interrupt, Request, turns_to_interrupt
 from harness_replay.session.recovery import Orphans
 from harness_replay.session.session import Session, controller_of, take_over

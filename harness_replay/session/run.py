@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -13,6 +13,7 @@ from harness_replay.errors import (
     GateNotOpenError,
     HarnessError,
     TurnInterruptedError,
+    TurnPausedError,
     TurnStateError,
 )
 from harness_replay.events import types as ev
@@ -22,9 +23,14 @@ from harness_replay.journal.records import GatePreparedRecord
 from harness_replay.session import endings, gates, starts
 from harness_replay.session.answers import waiting_approvals
 from harness_replay.session.controller import Controller
+from harness_replay.session.current import tool_var
+from harness_replay.session.pausing import Work, WorkInFlight
 from harness_replay.session.starts import Place
 from harness_replay.session.steps import Steps
 from harness_replay.session.turn_records import TurnRecords
+
+if TYPE_CHECKING:
+    from harness_replay.session.turn import Turn
 
 TURN_ERROR_TOPIC = "turn.error"
 _MAX_ERROR_CHARS = 10_000
@@ -47,6 +53,8 @@ class TurnRun:
     resumed: bool
     records: TurnRecords
     steps: Steps
+    # What the turn's own code holds.
+    turn: "Turn | None" = None
 
     def __init__(
         self,
@@ -56,6 +64,12 @@ class TurnRun:
     ) -> None:
         self.control = control
         self.parent = parent
+        self.root: TurnRun = parent.root if parent else self
+        self.in_flight: WorkInFlight = parent.in_flight if parent else WorkInFlight(self._halt)
+        # Its code has been told to stop so that the turn can pause.
+        self.pausing = False
+        # The sub-agents that it has entered, each with the tool that did so, where that is known.
+        self.subagents: list[tuple[str, Work | None]] = []
         # The task that runs the turn's block, if there is one.
         self.task: asyncio.Task[Any] | None = None
         # By key, the answers that were there on entering, or that the code has waited for since.
@@ -83,7 +97,7 @@ class TurnRun:
         return self._key_locks.setdefault(record_id, asyncio.Lock())
 
     async def enter(self, on_stop: Callable[[HarnessError], object]) -> None:
-        """`on_stop` is told when an interrupt or a closing session takes the turn from its code.
+        """`on_stop` is told when an interrupt, a pause or a close takes the turn from its code.
 
         If this is cancelled, a turn that was started is ended as cancelled.
         """
@@ -98,6 +112,8 @@ class TurnRun:
             await self.leave(asyncio.CancelledError())
             raise
         self._on_stop = on_stop
+        if self.parent is not None:
+            self.parent.subagents.append((self.place.turn_id, tool_var.get()))
 
     async def leave(self, error: BaseException | None) -> HarnessError | None:
         """Store how the turn ended, even if this is cancelled.
@@ -115,6 +131,17 @@ class TurnRun:
         self.control.gates_changed.ring()
         return self.steps.leftovers(partial=True)
 
+    def _halt(self) -> None:
+        if not self.pausing and self._on_stop is not None:
+            self.pausing = True
+            self._on_stop(self._paused_error())
+
+    def _paused_error(self) -> TurnPausedError:
+        return TurnPausedError(
+            f"turn {self.place.turn_id!r} is pausing; it goes on when it is resumed",
+            session_id=self.control.session_id,
+        )
+
     async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
         control = self.control
 
@@ -122,7 +149,7 @@ class TurnRun:
             self.check_not_stopped()
             known = self.gates.get(record.gate.key)
             gate = (await gates.open_gate(control, record, known)).gate
-            if gate.id in control.state.gates:
+            if known is None or gate.id in control.state.gates:
                 control.unseen_gates.add(gate.id)
             return gate
 
@@ -186,6 +213,8 @@ class TurnRun:
         gate_ids = [gate_id for turn in state.family(turn_id) for gate_id in turn.gate_ids]
         # An answer that came while the block was leaving must still be acted on.
         waiting = any(id_ in state.gates or id_ in control.unseen_gates for id_ in gate_ids)
+        if self.pausing and not isinstance(error, Exception):
+            waiting = True
         if not waiting:
             control.unseen_gates.difference_update(gate_ids)
         approvals = waiting_approvals(self.records, gate_ids)
@@ -198,7 +227,7 @@ class TurnRun:
         control.gates_changed.ring()
         if isinstance(failure := error or unused, Exception):
             events += self._failure(failure)
-        elif error is not None:
+        elif error is not None and not self.pausing:
             events += endings.suspend(state, turn_id, "cancelled")
         elif waiting:
             events += self._pause(approvals)
@@ -220,7 +249,8 @@ class TurnRun:
             f"turn {self.place.turn_id!r} was resumed and finished, but the call that the gate "
             f"with key {unread[0].key!r} approved never ran, and the code never asked for that "
             "answer; make model calls with turn.model(), so that a resumed turn gets the same "
-            "reply and comes to the same question",
+            "reply and comes to the same question, and call a tool that runs a sub-agent with "
+            "turn.repeatable(), so that it is entered again",
             session_id=self.control.session_id,
         )
 

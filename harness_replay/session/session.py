@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -24,8 +24,8 @@ from harness_replay.journal.store import Journals
 from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.live.router import Router
 from harness_replay.session import endings, gates, inbox, keys, recovery, starts, tools
+from harness_replay.session.answering import Answer, optional_text
 from harness_replay.session.controller import Controller
-from harness_replay.session.gates import Answer
 from harness_replay.session.run import TurnRun
 from harness_replay.session.turn import Turn
 
@@ -60,6 +60,11 @@ class Session:
     @property
     def open_gates(self) -> list[ev.Gate]:
         return list(self._control.state.gates.values())
+
+    @property
+    def always_allowed(self) -> list[str]:
+        """The `remember_as` names whose gates are approved without asking anyone."""
+        return list(self._control.state.always_allowed)
 
     async def publish(self, event: Event, *more: Event) -> int:
         """Store events, all or none, and give the last seq once they are synced.
@@ -119,15 +124,29 @@ class Session:
         private: object = None,
         tool_call_id: str | None = None,
         deadline: datetime | timedelta | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        editable: Iterable[str] = (),
+        remember_as: str | None = None,
     ) -> ev.Gate:
         """Open a gate that belongs to no turn. If cancelled, it may have opened."""
         control = self._control
         record = gates.prepare(
-            control, (None, None, ""), key, title, body, actions, private, tool_call_id, deadline
+            control,
+            (None, None, ""),
+            key,
+            title,
+            body,
+            actions,
+            private,
+            tool_call_id,
+            deadline,
+            arguments,
+            editable,
+            remember_as,
         )
 
         async def decide() -> ev.Gate:
-            known = await gates.find_prepared(control, record.gate.id)
+            known = await gates.find_prepared(control.journals, self.id, record.gate.id)
             return (await gates.open_gate(control, record, known)).gate
 
         return await control.in_order(decide)
@@ -140,14 +159,23 @@ class Session:
         text: str | None = None,
         by: str | None = None,
         answer_id: Id | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        always: bool = False,
     ) -> ev.GateResolved:
-        """Answer a gate. If cancelled, it may have counted: repeat it under one `answer_id`."""
-        answer = Answer.checked(gate_id, action, text, by, answer_id)
+        """`Harness.answer` for this session. If cancelled, it may have counted."""
+        answer = Answer.checked(gate_id, action, text, by, answer_id, arguments, always)
         return await inbox.apply_answer(self._control, answer)
+
+    async def ask_again(self, name: str) -> bool:
+        """Take back an "always allow", so that later gates with this `remember_as` wait again.
+
+        False if there was none. If cancelled, it still happens.
+        """
+        return await self._control.in_order(lambda: gates.ask_again(self._control, name))
 
     async def interrupt(self, turn_id: Id | None = None, *, by: str | None = None) -> bool:
         """End one open turn, or all. False if none was open. If cancelled, it still happens."""
-        wanted, by = optional_id(turn_id), gates.optional_text(by, "by")
+        wanted, by = optional_id(turn_id), optional_text(by, "by")
         control = self._control
 
         async def decide() -> bool:
@@ -162,7 +190,7 @@ class Session:
         """Record what an unknown outcome turned out to be. Safe to repeat, as after a cancel."""
         control, turn, key = self._control, id_text(turn_id), keys.checked_key(key)
         stored = msgspec.json.decode(control.encoder.result(result))
-        outcome = tools.ToolOutcome(stored, gates.optional_text(error, "error"))
+        outcome = tools.ToolOutcome(stored, optional_text(error, "error"))
 
         async def decide() -> None:
             await tools.settle(control, await starts.keys_owner(control, turn), key, outcome)

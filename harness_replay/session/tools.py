@@ -1,6 +1,7 @@
 """A tool call as keyed work: its start is stored before the call, and its outcome after."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from harness_replay.journal.encoding import fingerprint, to_json
 from harness_replay.journal.values import from_builtin
 from harness_replay.session import keys
 from harness_replay.session.controller import Controller
+from harness_replay.session.current import tool_var, turn_var
 from harness_replay.session.keyed import Finished, KeyedWork, Policy
 from harness_replay.session.run import TurnRun, describe
 
@@ -113,6 +115,39 @@ class ToolWork(KeyedWork[Any]):
         )
         self._result_type = result_type
         self._is_new = True
+        self._earlier_subagents = len(run.subagents)
+
+    @property
+    def answer(self) -> ev.GateResolved | None:
+        """How the gate of this call closed, once the call has started."""
+        machine = self.run.records.machine
+        node = machine.node(self.run.place.turn_id)
+        call = machine.call_with_key(node, self.key) if node else None
+        return call.call.answer if call else None
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[None]:
+        """Around the tool's own code, so that `current_turn` and `current_answer` work there."""
+        turn, tool = turn_var.set(self.run.turn), tool_var.set(self)
+        try:
+            yield
+        finally:
+            tool_var.reset(tool)
+            turn_var.reset(turn)
+
+    async def _call(self, call: Callable[[], Any]) -> Any:
+        with self.body():
+            return await super()._call(call)
+
+    def _must_wait(self) -> bool:
+        """A sub-agent that it ran has paused, and only another call of the tool gets back there."""
+        if self.policy != "repeatable":
+            return False
+        open_turns = self.run.control.state.turns
+        return any(
+            tool in (self, None) and turn_id in open_turns and open_turns[turn_id].paused
+            for turn_id, tool in self.run.subagents[self._earlier_subagents :]
+        )
 
     async def _earlier(self) -> Finished[Any] | HarnessError | None:
         session_id, what = self.run.control.session_id, f"the tool with key {self.key!r}"
@@ -182,7 +217,8 @@ class ToolWork(KeyedWork[Any]):
         # If this run has been stopped, a later one may have started the key again.
         is_ours = control.runs.get(turn_id) is self.run
         if is_ours and turn is not None and self.key in turn.running_tools:
-            await control.commit([_finished(self.started, "unknown")])
+            put_off = self.policy == "repeatable" and self.run.root.pausing
+            await control.commit([_finished(self.started, "unknown", put_off=put_off)])
 
     def _not_stored(self, outcome: ToolOutcome) -> ResultNotStoredError:
         return ResultNotStoredError(
@@ -234,11 +270,14 @@ async def settle(control: Controller, keys_of: str, key: str, outcome: ToolOutco
         )
 
 
-def _finished(started: ev.ToolStarted, outcome: ev.ToolEnding) -> ev.ToolFinished:
+def _finished(
+    started: ev.ToolStarted, outcome: ev.ToolEnding, *, put_off: bool = False
+) -> ev.ToolFinished:
     return ev.ToolFinished(
         loop_id=started.loop_id,
         turn_id=started.turn_id,
         key=started.key,
         tool_call_id=started.tool_call_id,
         outcome=outcome,
+        put_off=put_off,
     )

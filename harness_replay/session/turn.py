@@ -7,8 +7,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+import msgspec
+
 from harness_replay._ids import Id, checked_id, checked_limit
-from harness_replay.errors import HarnessError, TurnInterruptedError
+from harness_replay.errors import HarnessError, TurnInterruptedError, TurnPausedError
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.history import COMPACTION_TOPIC, Compaction, HistoryKind, copied
@@ -16,6 +18,7 @@ from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import ModelReply
 from harness_replay.session import gates, keys, starts
 from harness_replay.session.answers import NotedAnswers
+from harness_replay.session.current import turn_var
 from harness_replay.session.keyed import Policy
 from harness_replay.session.models import ModelWork
 from harness_replay.session.run import TurnRun
@@ -41,6 +44,8 @@ class Turn:
         self._run = run
         self._cancels_at_entry = 0
         self._cancelled_by_us = False
+        self._outer: Turn | None = None
+        run.turn = self
 
     @property
     def id(self) -> str:
@@ -163,12 +168,26 @@ class Turn:
         private: object = None,
         tool_call_id: str | None = None,
         deadline: datetime | timedelta | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        editable: Iterable[str] = (),
+        remember_as: str | None = None,
     ) -> ev.Gate:
-        """Store a question and go on. If cancelled, the gate may have opened."""
+        """Store a question, as `ask` does, and go on. If cancelled, the gate may have opened."""
         run = self._run
         run.check_running()
         record = gates.prepare(
-            run.control, run.place, key, title, body, actions, private, tool_call_id, deadline
+            run.control,
+            run.place,
+            key,
+            title,
+            body,
+            actions,
+            private,
+            tool_call_id,
+            deadline,
+            arguments,
+            editable,
+            remember_as,
         )
         return await run.open_gate(record)
 
@@ -182,8 +201,17 @@ class Turn:
         private: object = None,
         tool_call_id: str | None = None,
         deadline: datetime | timedelta | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        editable: Iterable[str] = (),
+        remember_as: str | None = None,
     ) -> ev.GateResolved:
-        """Open a gate and wait until it closes. If cancelled, the gate stays open."""
+        """Open a gate and wait until it closes. With a known key, gives that gate's answer.
+
+        `tool_call_id` names the call that waits for it, and `arguments` are those that the call
+        will run with. An approver may change the ones in `editable`, so run the call with the
+        answer's `arguments`. With `remember_as`, usually the tool's name, an approver may allow
+        it for the rest of the session. If cancelled, the gate stays open.
+        """
         gate = await self.open_gate(
             key,
             title,
@@ -192,8 +220,15 @@ class Turn:
             private=private,
             tool_call_id=tool_call_id,
             deadline=deadline,
+            arguments=arguments,
+            editable=editable,
+            remember_as=remember_as,
         )
-        return await self._run.wait_for_answer(gate)
+        answer = await self._run.wait_for_answer(gate)
+        if answer.approved and answer.arguments is None and arguments is not None:
+            # The gate was opened, or answered, by code that knew no arguments.
+            return msgspec.structs.replace(answer, arguments=dict(arguments))
+        return answer
 
     async def model(
         self, key: str, call: Callable[[Request], Awaitable[Message | ModelReply]], request: Request
@@ -273,9 +308,11 @@ class Turn:
 
     async def __aenter__(self) -> Self:
         """If cancelled, a turn that was started is ended as cancelled."""
-        await self._run.enter(self._cancel_if_interrupted)
+        await self._run.enter(self._cancel_block)
         if task := asyncio.current_task():
             self._run.task, self._cancels_at_entry = task, task.cancelling()
+        self._outer = turn_var.get()
+        turn_var.set(self)
         return self
 
     async def __aexit__(
@@ -283,17 +320,21 @@ class Turn:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> bool | None:
+        turn_var.set(self._outer)
         task = self._run.task
         stops: tuple[type[BaseException], ...] = (TurnInterruptedError,)
         if self._cancelled_by_us and task is not None and task.uncancel() <= self._cancels_at_entry:
             stops += (asyncio.CancelledError,)
+        stopped_by_us = error is not None and _is_only(error, stops)
         refusal = await self._run.leave(error if kind is None or error is not None else kind())
-        if refusal is not None and (error is None or _is_only(error, stops)):
+        if refusal is not None and (error is None or stopped_by_us):
             raise refusal.with_traceback(None) from None
+        return stopped_by_us and self._run.pausing
 
-    def _cancel_if_interrupted(self, error: HarnessError) -> None:
-        if self._run.task is not None and isinstance(error, TurnInterruptedError):
+    def _cancel_block(self, error: HarnessError) -> None:
+        stops_block = isinstance(error, (TurnInterruptedError, TurnPausedError))
+        if self._run.task is not None and stops_block and not self._cancelled_by_us:
             self._cancelled_by_us = self._run.task.cancel()
 
     async def _call_tool(

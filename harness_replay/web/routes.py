@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
@@ -33,6 +34,8 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
     action: str
     text: str | None = None
     answer_id: str | None = None
+    arguments: dict[str, Any] | None = None
+    always: bool = False
 
 
 class _Interrupt(msgspec.Struct, forbid_unknown_fields=True):
@@ -165,6 +168,8 @@ async def answer(service: Service, request: Request) -> Response:
         text=body.text,
         by=await service.access.who(request),
         answer_id=body.answer_id,
+        arguments=body.arguments,
+        always=body.always,
     )
     service.wake(session_id)
     return json_response(resolved)

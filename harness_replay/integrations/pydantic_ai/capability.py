@@ -37,6 +37,7 @@ from harness_replay.integrations.pydantic_ai.recorder import (
     with_every_call_answered,
 )
 from harness_replay.session import gates, keys
+from harness_replay.session.answering import Answer
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn, run_of
 
@@ -361,7 +362,7 @@ async def _answer_gates(stored: History, supplied: DeferredToolResults) -> None:
                 "deny the call, and say what should change"
             )
         answers.append(
-            gates.Answer.checked(
+            Answer.checked(
                 keys.gate(turn.keys_of, keys_by_call[call_id]),
                 "approve" if approval is True or isinstance(approval, ToolApproved) else "deny",
                 approval.message if isinstance(approval, ToolDenied) else None,
