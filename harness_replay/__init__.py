@@ -81,6 +81,7 @@ from harness_replay.events.types import (
 )
 from harness_replay.harness import Harness, connect
 from harness_replay.journal.cursor import EventCursor, RecordCursor
+from harness_replay.journal.model_calls import ModelCall
 from harness_replay.journal.records import (
     CommandRecord,
     EventRecord,
@@ -136,6 +137,7 @@ __all__ = [
     "Message",
     "MessagesRetracted",
     "MissingExtraError",
+    "ModelCall",
     "ModelReply",
     "NothingToResumeError",
     "OutcomeUnknownError",

@@ -28,6 +28,7 @@ from harness_replay.events.types import Gate, GateResolved
 from harness_replay.journal.backend import Backend, Reader
 from harness_replay.journal.cursor import EventCursor
 from harness_replay.journal.history import read_latest, read_transcript
+from harness_replay.journal.model_calls import ModelCall, ModelCallCursor, read_model_call
 from harness_replay.journal.store import Journals, Store
 from harness_replay.limits import MAX_SEQ, Limits
 from harness_replay.live.hub import EventFilter
@@ -105,6 +106,20 @@ class Harness:
         """The session's transcript, now or as it was when `at_seq` was its last record."""
         last = MAX_SEQ if at_seq is None else checked_seq(at_seq, "at_seq")
         return await read_transcript(self._journals, session_id_text(session_id), last)
+
+    def model_calls(self, session_id: Id, after: int = 0) -> ModelCallCursor:
+        """Every attempt to call a model after a seq, with its request. Use `async for`.
+
+        This is an internal view: requests hold instructions and whatever tools returned.
+        """
+        first = checked_seq(after, "after") + 1
+        return ModelCallCursor(self._journals, session_id_text(session_id), first)
+
+    async def model_call(self, session_id: Id, seq: int) -> ModelCall | None:
+        """The one of `model_calls` that has this seq, or None. It reads only what it needs."""
+        return await read_model_call(
+            self._journals, session_id_text(session_id), checked_seq(seq, "seq")
+        )
 
     def watch(
         self, session_id: Id, after: int | None = 0, *, filter: EventFilter | None = None
@@ -218,14 +233,17 @@ def connect(
     limits: Limits | None = None,
     schema: str | None = None,
     listen_url: str | None = None,
+    record_requests: bool = True,
 ) -> Opening[Harness]:
     """Open a directory, "memory:", "postgresql://…", an asyncpg pool or "looprig:PATH".
 
-    `schema` and `listen_url` are for PostgreSQL. If cancelled, nothing is left open.
+    `schema` and `listen_url` are for PostgreSQL. With `record_requests=False`, model calls are
+    stored without what the model was sent. If cancelled, nothing is left open.
     """
     if unknown not in ("raise", "keep"):
         raise ValueError("unknown must be 'raise' or 'keep'")
     check_type(limits, Limits, "limits")
+    check_type(record_requests, bool, "record_requests")
     check_type(schema, str, "schema")
     check_type(listen_url, str, "listen_url")
     registry, bounds = registry_of(events), limits or Limits()
@@ -259,7 +277,15 @@ def connect(
                 listen_url=listen_url,
             )
         writable = None if read_only else backend
-        return Harness(Journals(reader, writable, registry, bounds, keep_unknown=unknown == "keep"))
+        journals = Journals(
+            reader,
+            writable,
+            registry,
+            bounds,
+            keep_unknown=unknown == "keep",
+            record_requests=record_requests,
+        )
+        return Harness(journals)
 
     return Opening(lambda: _tasks.acquire(open_harness(), Harness.aclose))
 

@@ -29,7 +29,7 @@ MODULES = [
 # Users receive these and never construct them.
 RECEIVED = {
     *("Adapter", "App", "EventCursor", "EventStream", "Harness", "Playback", "RecordCursor"),
-    *("Recording", "Replayer", "Session", "Store", "Subscription", "Turn"),
+    *("Recording", "Replayer", "Session", "Store", "Subscription", "Turn", "ModelCall"),
 }
 PROTOCOL_METHODS = {"__aenter__", "__aexit__", "__aiter__", "__anext__", "__call__"}
 

@@ -1,10 +1,13 @@
 """What a model call gives, and the note that records it."""
 
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
+from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
+from harness_replay.events.types import InternalNote
 
 # The topic, and the fields of `ModelCallNote`, are part of the stored format.
 MODEL_CALL_TOPIC = "model.call"
@@ -42,3 +45,16 @@ class ModelCallNote(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The exception's class and text, if the attempt failed or was cut off.
     error: str | None = None
     cut_off: bool = False
+    # The request's difference from that of the note `base`, or from nothing; see `request_diff`.
+    request: Any = msgspec.UNSET
+    base: tuple[int, int] | None = None
+
+
+def call_noted_in(event: Event) -> ModelCallNote | None:
+    """None for any other event, and for an application's own note under the same topic."""
+    if type(event) is not InternalNote or event.topic != MODEL_CALL_TOPIC:
+        return None
+    try:
+        return msgspec.convert(event.data, ModelCallNote)
+    except msgspec.ValidationError:
+        return None

@@ -42,6 +42,7 @@ class Journals:
         limits: Limits,
         *,
         keep_unknown: bool,
+        record_requests: bool = True,
     ) -> None:
         self._reader = reader
         self._backend = backend
@@ -49,6 +50,7 @@ class Journals:
         self.registry = registry
         self.limits = limits
         self.keep_unknown = keep_unknown
+        self.record_requests = record_requests
         self.writable = backend is not None
         self.closed = False
         # A store with no relay has no threads or connections either, so a child can use its copy.

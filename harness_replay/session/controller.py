@@ -27,6 +27,7 @@ from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
 from harness_replay.session import keys
 from harness_replay.session.histories import Histories
+from harness_replay.session.requests import RequestLog
 
 T = TypeVar("T")
 
@@ -58,9 +59,11 @@ class Controller:
         self.writer = Writer(journals, session_id, lease, state, self._committed, self._failed)
         self.runs: dict[str, TurnCode] = {}
         self.histories = Histories(journals, session_id, state)
+        self.requests = RequestLog(journals, session_id, state)
         # Each is told of every commit, before anyone who waits for that commit goes on.
         self.followers: dict[object, Callable[[Sequence[RecordDelivery]], None]] = {
-            self.histories: self.histories.committed
+            self.histories: self.histories.committed,
+            self.requests: self.requests.committed,
         }
         # Gates whose answer the running code has not looked at yet.
         self.unseen_gates: set[str] = set()

@@ -14,6 +14,7 @@ from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, ModelReply
 from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
+from harness_replay.session.requests import StoredRequest
 from harness_replay.session.run import TurnRun, describe
 from harness_replay.session.starts import stamped
 from harness_replay.session.steps import OpenStep
@@ -30,6 +31,7 @@ class ModelWork(KeyedWork[Message]):
         # From the start of the call until its note is queued.
         self._step: OpenStep | None = None
         self._started_at = now()
+        self._stored = StoredRequest()
 
     async def _earlier(self) -> Finished[Message] | None:
         if (step := await self.run.records.find(self._step_event_id, ev.StepDone)) is None:
@@ -44,6 +46,10 @@ class ModelWork(KeyedWork[Message]):
 
     async def _store_start(self) -> None:
         """Nothing is stored: a call that leaves no trace is simply made again."""
+        control = self.run.control
+        if self.request is not None and control.journals.record_requests:
+            self._stored = await control.requests.stored(self.request, self.run.place.loop_id)
+            self.run.check_running()
         self._step, self._started_at = self.run.steps.begin_call(), now()
 
     def receiving(self) -> AbstractContextManager[None]:
@@ -110,7 +116,11 @@ class ModelWork(KeyedWork[Message]):
     def _note(self, step: OpenStep, **outcome: Any) -> ev.InternalNote:
         loop_id, turn_id, _ = self.run.place
         call = ModelCallNote(
-            key=self.key, started_at=self._started_at, first_token_at=step.first_token_at
+            key=self.key,
+            started_at=self._started_at,
+            first_token_at=step.first_token_at,
+            request=self._stored.request,
+            base=self._stored.base,
         )
         return ev.InternalNote(
             loop_id=loop_id,
