@@ -56,6 +56,11 @@ class ModelWork(KeyedWork[Message]):
         """Within it, the turn's deltas are this call's."""
         return nullcontext() if self._step is None else self._step.receiving()
 
+    def withdraw_text(self) -> None:
+        if (step := self._step) is not None:
+            self.run.steps.end_call(step, failed=True)
+            self._step = self.run.steps.begin_call()
+
     async def _call(self, call: Callable[[], Any]) -> ModelReply:
         with self.receiving():
             return self.checked(await super()._call(call))

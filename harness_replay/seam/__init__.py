@@ -1,0 +1,35 @@
+"""What an integration with an agent framework or a model's SDK is built from.
+
+A framework calls its hooks from tasks of its own, and keeps messages in a form of its own. These
+names let an integration begin something in one hook and end it in another, and store that form.
+"""
+
+from harness_replay.journal.encoding import mend_text
+from harness_replay.seam.approvals import GateFunction, GateOptions, Question, ask_all, refusal, remark
+from harness_replay.seam.conversation import Conversation, HeldTurn, start_id
+from harness_replay.seam.history import History, HistoryEntry
+from harness_replay.seam.model_claim import ModelClaim, StoredReply
+from harness_replay.seam.notes import Note, store_step
+from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
+
+__all__ = [
+    "Conversation",
+    "GateFunction",
+    "GateOptions",
+    "HeldTurn",
+    "History",
+    "HistoryEntry",
+    "ModelClaim",
+    "Note",
+    "Outcome",
+    "Question",
+    "StoredReply",
+    "ToolClaim",
+    "ask_all",
+    "mend_text",
+    "refusal",
+    "remark",
+    "start_id",
+    "store_step",
+    "tool_call",
+]

@@ -1,0 +1,154 @@
+"""A model's history with an integration's notes in it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from harness_replay.events import types as ev
+from harness_replay.events.base import Event
+from harness_replay.events.history import (
+    COMPACTION_TOPIC,
+    HistoryKind,
+    ModelHistory,
+    compacted_messages,
+    copied,
+)
+from harness_replay.events.messages import Message, ToolCallBlock
+from harness_replay.events.open_turns import TurnStatus
+from harness_replay.events.ordering import result_for_model, with_results
+from harness_replay.events.tool_calls import ToolCall, explain
+from harness_replay.seam.notes import Note, NoteReader
+from harness_replay.seam.tool_claim import Outcome, call_with_key
+from harness_replay.session.controller import Controller
+from harness_replay.session.tools import ToolNotes
+
+
+class HistoryEntry(NamedTuple):
+    """A turn's start, a step, a compaction or a note. `note` is set for an integration's note."""
+
+    event: Event
+    seq: int
+    note: Note | None
+
+    @property
+    def compacted(self) -> list[Message] | None:
+        """If `Turn.compact` stored this entry, the messages that replace all earlier ones."""
+        if isinstance(self.event, ev.InternalNote) and self.event.topic == COMPACTION_TOPIC:
+            return compacted_messages(self.event, self.seq)
+        return None
+
+
+class _Kind(HistoryKind, frozen=True):
+    snapshots: frozenset[str] = frozenset()
+
+    def compacts(self, event: Event) -> bool:
+        return type(event) is ev.InternalNote and (
+            event.topic == COMPACTION_TOPIC or event.topic in self.snapshots
+        )
+
+
+# A writer keeps its histories between turns, so each note need be decoded only once.
+_decoded: WeakKeyDictionary[ModelHistory, dict[tuple[NoteReader, int], HistoryEntry]] = (
+    WeakKeyDictionary()
+)
+
+
+async def read_history(
+    control: Controller, loop_id: str | None, reader: NoteReader, limit: int | None
+) -> "History":
+    kind = _Kind(loop_id, reader.prefixes, reader.snapshots)
+    history = await control.histories.get(kind, limit)
+    known = _decoded.setdefault(history, {})
+    entries = []
+    for event, seq in history.entries():
+        place = (reader, seq or 0)
+        if (entry := known.get(place)) is None:
+            entry = known[place] = HistoryEntry(event, seq or 0, reader.decode(event, seq))
+        entries.append(entry)
+    return History(control, history, entries)
+
+
+class History:
+    """What counts for a model, by the rules of `Turn.history`. `Conversation.history` gives it.
+
+    `entries` are in the order in which a model reads them, from the last snapshot or compaction
+    on. Turns that failed before a reply are left out, a retry follows its earlier attempts, and
+    what was retracted has gone. `withdrawn` holds the notes that a retraction took with it.
+    Entries are shared between reads, so do not change them.
+    """
+
+    def __init__(
+        self, control: Controller, history: ModelHistory, entries: Iterable[HistoryEntry]
+    ) -> None:
+        self._control = control
+        self._history = history
+        self.entries: list[HistoryEntry] = []
+        self.withdrawn: list[HistoryEntry] = []
+        for entry in entries:
+            shown_by = entry.note and entry.note.shown_by
+            is_gone = shown_by is not None and shown_by in history.retracted
+            (self.withdrawn if is_gone else self.entries).append(entry)
+        self._notes: dict[str, list[Note]] | None = None
+
+    def is_retracted(self, event_id: str) -> bool:
+        """Whether a retraction in the part of the journal that was read names this event."""
+        return event_id in self._history.retracted
+
+    def messages_of(self, entry: HistoryEntry) -> list[Message]:
+        """An entry's public messages as a model is sent them.
+
+        Each call is followed by its own result, or by what is known of it. So a step that holds
+        only results gives nothing.
+        """
+        messages = with_results(self._history.sendable(entry.event), result_for_model)
+        return [copied(message) for message in messages]
+
+    def calls_of(self, entry: HistoryEntry) -> list[tuple[ToolCall, str | None]]:
+        """The calls that an entry's messages ask for, each with the id of its result's event."""
+        return [
+            (node.call, node.result_event_id if node.call.result else None)
+            for added in self._history.machine.added_by(entry.event)
+            for block, node in added.blocks
+            if node is not None and isinstance(block, ToolCallBlock)
+        ]
+
+    def notes_of(self, event_id: str) -> list[Note]:
+        """The notes that this event shows, such as the exact form of a reply."""
+        if self._notes is None:
+            self._notes = {}
+            for entry in self.entries:
+                if entry.note is not None and entry.note.shown_by is not None:
+                    self._notes.setdefault(entry.note.shown_by, []).append(entry.note)
+        return list(self._notes.get(event_id, ()))
+
+    def status(self, turn_id: str) -> TurnStatus | None:
+        """A turn's status. None for a turn that lies before the part that was read."""
+        node = self._history.machine.node(turn_id)
+        return node.turn.status if node else None
+
+    def first_attempt(self, turn_id: str) -> str:
+        """The id of the turn that this one is a retry of, however many lie between, or its own."""
+        node = self._history.machine.node(turn_id)
+        return (node and node.keys_of) or turn_id
+
+    async def outcome(self, turn_id: str, key: str) -> Outcome:
+        """What became of the call whose start or gate has this key, with its stored result.
+
+        Cancelling it changes nothing.
+        """
+        call = call_with_key(self._history.machine, turn_id, key)
+        if call is None:
+            return Outcome("never_started", explain("never_started"))
+        explanation = call.explanation
+        if call.key is None or call.state != "done":
+            return Outcome(call.state, explanation)
+        journals, session_id = self._control.journals, self._control.session_id
+        stored = await ToolNotes(
+            session_id,
+            self.first_attempt(turn_id),
+            call.key,
+            lambda id_: journals.find_event(session_id, id_, ev.InternalNote),
+        ).outcome()
+        if stored is None or stored.error is not None:
+            return Outcome("done", explanation)
+        return Outcome("done", explanation, has_result=True, result=stored.result)
