@@ -127,7 +127,8 @@ class ModelHistory:
         self._fold(deliveries)
         # A summary may hold what was retracted later, or the prompt that a provider refused.
         while self._compaction is not None and self._is_void(self._compaction):
-            deliveries = [delivery for delivery in deliveries if delivery is not self._compaction]
+            void = {found.seq for found in self._compactions if self._is_void(found)}
+            deliveries = [delivery for delivery in deliveries if delivery.seq not in void]
             self._fold(deliveries)
 
     def extend(self, deliveries: Iterable[Delivery]) -> bool:
@@ -191,10 +192,16 @@ class ModelHistory:
             if blocks and not thinking:
                 yield added._replace(message=Message("assistant", blocks))
 
+    @property
+    def _compaction(self) -> Delivery | None:
+        return self._compactions[-1] if self._compactions else None
+
     def _fold(self, deliveries: Sequence[Delivery]) -> None:
         self.machine = TurnMachine()
         self._entries: list[tuple[Delivery, TurnNode | None]] = []
-        self._compaction: Delivery | None = None
+        # The ids that retractions name.
+        self.retracted: set[str] = set()
+        self._compactions: list[Delivery] = []
         self._failed: list[TurnNode] = []
         self._retries: list[TurnNode] = []
         # The seqs of the events with messages, and for each retraction its own and their first.
@@ -206,7 +213,7 @@ class ModelHistory:
     def _add(self, delivery: Delivery) -> None:
         event, seq = delivery.event, delivery.seq or 0
         if self._kind.compacts(event):
-            self._compaction = delivery
+            self._compactions.append(delivery)
             delivery = Delivery(_as_step(event, seq), seq)
         self.machine.apply(delivery)
         node = self.machine.node(event.turn_id) if event.turn_id else None
@@ -214,6 +221,7 @@ class ModelHistory:
             self._entries.append((delivery, node))
             self._seqs[event.event_id] = seq
         if isinstance(event, ev.MessagesRetracted):
+            self.retracted.update(event.event_ids)
             seqs = [self._seqs[id_] for id_ in event.event_ids if id_ in self._seqs]
             self._retractions.append((min(seqs, default=seq), seq))
         elif node is not None and isinstance(event, ev.TurnFailed):

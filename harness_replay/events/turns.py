@@ -8,7 +8,7 @@ transitions are tables: a turn's in `open_turns.py`, and a call's in `tool_calls
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event
@@ -57,6 +57,7 @@ class TranscriptTurn:
     error: str | None = None
     events: list[Event] = field(default_factory=list, repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
+    output: Any = None
     _drafts: dict[DraftKey, Draft] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -295,6 +296,8 @@ class TurnMachine:
         if isinstance(event, ev.TurnStarted):
             node.started = event
             turn.parent_turn_id, turn.retry_of = event.parent_turn_id, event.retry_of
+        elif isinstance(event, ev.TurnDone):
+            turn.output = event.output
         elif isinstance(event, ev.TurnFailed):
             turn.error = event.error
         elif isinstance(event, ev.TurnResumed) and event.parent_turn_id:

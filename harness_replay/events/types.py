@@ -53,7 +53,9 @@ class TurnPaused(Event, frozen=True, kw_only=True):
 
 
 class TurnDone(Event, frozen=True, kw_only=True):
-    pass
+    """The turn ended well. `output` is the value that it gave to `Turn.set_output`, as JSON."""
+
+    output: Any = None
 
 
 class TurnFailed(Event, frozen=True, kw_only=True):

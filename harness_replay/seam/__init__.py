@@ -5,7 +5,14 @@ names let an integration begin something in one hook and end it in another, and 
 """
 
 from harness_replay.journal.encoding import mend_text
-from harness_replay.seam.approvals import GateFunction, GateOptions, Question, ask_all, refusal, remark
+from harness_replay.seam.approvals import (
+    GateFunction,
+    GateOptions,
+    Question,
+    ask_all,
+    refusal,
+    remark,
+)
 from harness_replay.seam.conversation import Conversation, HeldTurn, start_id
 from harness_replay.seam.history import History, HistoryEntry
 from harness_replay.seam.model_claim import ModelClaim, StoredReply

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from harness_replay.events import tool_calls
 from harness_replay.events import types as ev
 from harness_replay.events.messages import ToolCallBlock
-from harness_replay.events import tool_calls
 from harness_replay.session import keys
 from harness_replay.session.turn import Turn, run_of
 
@@ -21,15 +21,15 @@ class GateOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """How a tool call is put to a person. A `gate=` function returns this, or a dict of its fields.
 
     The default title is "Run NAME?", and the default body is the arguments as JSON. `editable`
-    names the arguments that the approver may change. `remember=False` does not offer to allow the
-    tool for the rest of the session.
+    names the arguments that the approver may change. With `remember_as`, usually the tool's name,
+    the approver may allow it for the rest of the session.
     """
 
     title: str | None = None
     body: str | None = None
     actions: Sequence[str] = ev.APPROVE_OR_DENY
     editable: Sequence[str] = ()
-    remember: bool = True
+    remember_as: str | None = None
 
 
 _Options = GateOptions | Mapping[str, Any] | None
@@ -111,7 +111,7 @@ async def _open(
         deadline=deadline,
         arguments=call.arguments if isinstance(call.arguments, dict) else None,
         editable=options.editable,
-        remember_as=call.name if options.remember and ev.APPROVE in options.actions else None,
+        remember_as=options.remember_as,
     )
 
 

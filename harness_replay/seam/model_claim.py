@@ -46,6 +46,11 @@ class ModelClaim:
         """The id of the event that shows the reply, for a note's `shown_by` or a retraction."""
         return keys.step(self._run.place.keys_of, self._work.key)
 
+    @property
+    def has_reply(self) -> bool:
+        """Whether the key has a stored reply, so that `begin` would give it."""
+        return self._run.records.seq_of(self.step_id) is not None
+
     async def begin(self) -> StoredReply | None:
         """The key's stored reply, or None if the call is to be made. Cancelling stores no reply.
 
@@ -59,7 +64,7 @@ class ModelClaim:
         records, key = self._run.records, self._work.key
         note_id = keys.exact_reply(self._run.place.keys_of, key)
         event = await records.find(note_id, ev.InternalNote)
-        exact = event and self._reader.decode(event, records.seq_of(note_id))
+        exact = None if event is None else self._reader.decode(event, records.seq_of(note_id))
         if exact is None:
             raise IdempotencyCollisionError(
                 f"the key {key!r} belongs to a reply that this integration did not store; "

@@ -34,7 +34,9 @@ class Note(msgspec.Struct, kw_only=True, omit_defaults=True):
         return ev.InternalNote(topic=self.topic, data=self, **header)
 
 
-async def store_step(turn: Turn, messages: Iterable[Message], *notes: Note, key: str | None = None) -> None:
+async def store_step(
+    turn: Turn, messages: Iterable[Message], *notes: Note, key: str | None = None
+) -> None:
     """Store messages for people and the notes that they show, in one batch.
 
     Each note's `shown_by` is set to the step. With no messages and no key, only the notes are

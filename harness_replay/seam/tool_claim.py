@@ -16,13 +16,15 @@ class Outcome(NamedTuple):
     """What the journal knows of a tool call that is not to be run now.
 
     If `has_result` is true, `result` is the stored result. If it is false, the model should be
-    sent `explanation`, which says what is known.
+    sent `explanation`, which says what is known. `error` is the class and the text of the exception
+    of a call that `ToolClaim.begin` found to have failed. It may hold secrets.
     """
 
     state: ToolState
     explanation: str
     has_result: bool = False
     result: Any = None
+    error: str | None = None
 
 
 def _without_result(state: ToolState) -> Outcome:
@@ -78,7 +80,7 @@ class ToolClaim:
         except OutcomeUnknownError:
             return _without_result("unknown")
         except ToolFailedError:
-            return _without_result("failed")
+            return Outcome("failed", explain("failed"), error=self._work.earlier_error)
         except ResultNotStoredError:
             return _without_result("done")
         if earlier is not None:

@@ -74,6 +74,7 @@ class TurnRun:
         self.task: asyncio.Task[Any] | None = None
         # By key, the answers that were there on entering, or that the code has waited for since.
         self.answers: dict[str, ev.GateResolved] = {}
+        self.output: Any = None
         self._start: Callable[[], Awaitable[starts.Start]] | None = start
         self._on_stop: Callable[[HarnessError], object] | None = None
         self._key_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -232,7 +233,7 @@ class TurnRun:
         elif waiting:
             events += self._pause(approvals)
         else:
-            done = ev.TurnDone(loop_id=self.place.loop_id, turn_id=turn_id)
+            done = ev.TurnDone(loop_id=self.place.loop_id, turn_id=turn_id, output=self.output)
             events += endings.finish(state, turn_id, done)
         try:
             if events:

@@ -115,6 +115,9 @@ class ToolWork(KeyedWork[Any]):
         )
         self._result_type = result_type
         self._is_new = True
+        self.checks_arguments = True
+        # The exception's class and text, once `begin` has found that an earlier attempt raised.
+        self.earlier_error: str | None = None
         self._earlier_subagents = len(run.subagents)
 
     @property
@@ -154,7 +157,8 @@ class ToolWork(KeyedWork[Any]):
         if (known := await self._notes.arguments()) is None:
             return None
         self._is_new = False
-        if fingerprint(known.data["arguments"]) != fingerprint(self.arguments):
+        arguments = known.data["arguments"]
+        if self.checks_arguments and fingerprint(arguments) != fingerprint(self.arguments):
             raise IdempotencyCollisionError(
                 f"the key {self.key!r} was used with other arguments; give this call a new key",
                 session_id=session_id,
@@ -168,6 +172,7 @@ class ToolWork(KeyedWork[Any]):
         if outcome.unstored:
             return self._not_stored(outcome)
         if outcome.error is not None:
+            self.earlier_error = outcome.error
             problem = f"{what} failed when it was called: {outcome.error}"
             return ToolFailedError(problem, session_id=session_id)
         return Finished(self._decoded(to_json(outcome.result)))

@@ -152,6 +152,17 @@ class Turn:
         key = None if key is None else keys.checked_key(key)
         return await self._run.steps.store(content, key, events)
 
+    def set_output(self, value: object) -> None:
+        """Give the turn a result, such as a model's structured answer. It is public.
+
+        It is stored as JSON when the turn ends well, and readers find it in `TurnDone.output` and
+        `TranscriptTurn.output`. Raises `InvalidEventError` for a value that cannot be stored.
+        """
+        run = self._run
+        run.check_running()
+        done = ev.TurnDone(output=msgspec.json.decode(run.control.encoder.result(value)))
+        run.output = run.control.encoder.copy(done).output
+
     async def publish(self, event: Event, *more: Event) -> int:
         """`Session.publish`, with the turn's loop and turn ids filled in."""
         self._run.check_running()
