@@ -192,6 +192,10 @@ class ModelHistory:
             if blocks and not thinking:
                 yield added._replace(message=Message("assistant", blocks))
 
+    def is_outdated(self, seq: int) -> bool:
+        """Whether something that came before this seq was retracted after it."""
+        return any(first < seq < last for first, last in self._retractions)
+
     @property
     def _compaction(self) -> Delivery | None:
         return self._compactions[-1] if self._compactions else None
@@ -230,8 +234,8 @@ class ModelHistory:
             self._retries.append(node)
 
     def _is_void(self, compaction: Delivery) -> bool:
-        seq, turn_id = compaction.seq or 0, compaction.event.turn_id
-        if any(first < seq < last for first, last in self._retractions):
+        turn_id = compaction.event.turn_id
+        if self.is_outdated(compaction.seq or 0):
             return True
         node = self.machine.node(turn_id) if turn_id else None
         return node is not None and self._is_left_out(node, self._attempts())

@@ -10,10 +10,12 @@ from harness_replay.seam.approvals import (
     GateOptions,
     Question,
     ask_all,
+    check_deadline,
     refusal,
     remark,
 )
-from harness_replay.seam.conversation import Conversation, HeldTurn, start_id
+from harness_replay.seam.calls import call_key, parse_arguments
+from harness_replay.seam.conversation import Conversation, HeldTurn, check_one_run, start_id
 from harness_replay.seam.history import History, HistoryEntry
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, store_step
@@ -33,7 +35,11 @@ __all__ = [
     "StoredReply",
     "ToolClaim",
     "ask_all",
+    "call_key",
+    "check_deadline",
+    "check_one_run",
     "mend_text",
+    "parse_arguments",
     "refusal",
     "remark",
     "start_id",

@@ -71,6 +71,15 @@ async def ask_all(
     return [await run.wait_for_answer(opened) for opened in gates]
 
 
+def check_deadline(deadline: object) -> None:
+    """Raise `TypeError` for a bad `deadline` before a run: at a gate it would cost the turn."""
+    if deadline is not None and not isinstance(deadline, timedelta):
+        raise TypeError(
+            f"deadline is a timedelta or None, not {type(deadline).__name__}; "
+            "write timedelta(seconds=30)"
+        )
+
+
 def refusal(answer: ev.GateResolved) -> str | None:
     """What a model is told of a call that this answer does not let run. None if it may run."""
     return None if answer.approved else tool_calls.explain(tool_calls.state_after(answer), answer)

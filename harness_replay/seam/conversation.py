@@ -1,12 +1,14 @@
 """The session or the turn that an integration was given, and holding a turn across hooks."""
 
+import asyncio
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 from harness_replay._ids import checked_id, checked_limit
-from harness_replay.errors import HarnessError, NothingToResumeError
+from harness_replay.errors import HarnessError, NothingToResumeError, TurnStateError
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.journal.backwards import newest_first
@@ -21,11 +23,26 @@ from harness_replay.session.turn import Turn, run_of
 T = TypeVar("T")
 
 _reader_of = functools.lru_cache(maxsize=64)(NoteReader)
+_first_prompts: WeakKeyDictionary[Turn, object] = WeakKeyDictionary()
 
 
 def start_id(turn_id: str) -> str:
     """The id of the event that starts a turn and shows its prompt, for a note's `shown_by`."""
     return keys.turn_started(turn_id)
+
+
+def check_one_run(turn: Turn, prompt: object) -> None:
+    """Raise `TurnStateError` if an earlier run in this turn had another prompt.
+
+    A turn holds one run. It may be tried again or resumed, with its prompt or with None.
+    """
+    first = _first_prompts.setdefault(turn, prompt)
+    if prompt is not None and prompt != first:
+        raise TurnStateError(
+            "a turn holds one run, which is what a resumed turn goes on with; "
+            "give this prompt to a new turn, or to turn.subagent()",
+            session_id=turn.session_id,
+        )
 
 
 class Conversation:
@@ -168,7 +185,9 @@ class HeldTurn:
 
         With no `error`, raises what kept the turn from ending well, if anything did.
         """
-        refusal = await run_of(self.turn).leave(error)
+        # Whatever a stopped run raises is no failure of the turn.
+        cause = asyncio.CancelledError() if error and self.stopped else error
+        refusal = await run_of(self.turn).leave(cause)
         if refusal is not None and error is None:
             raise refusal.with_traceback(None)
 

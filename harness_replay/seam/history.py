@@ -16,7 +16,7 @@ from harness_replay.events.history import (
 from harness_replay.events.messages import Message, ToolCallBlock
 from harness_replay.events.open_turns import TurnStatus
 from harness_replay.events.ordering import result_for_model, with_results
-from harness_replay.events.tool_calls import ToolCall, explain
+from harness_replay.events.tool_calls import ToolCall, explain, remark
 from harness_replay.seam.notes import Note, NoteReader
 from harness_replay.seam.tool_claim import Outcome, call_with_key
 from harness_replay.session.controller import Controller
@@ -94,6 +94,13 @@ class History:
         """Whether a retraction in the part of the journal that was read names this event."""
         return event_id in self._history.retracted
 
+    def is_outdated(self, entry: HistoryEntry) -> bool:
+        """Whether something that came before the entry was retracted after it.
+
+        Ignore such a note if it sums up or rewrites earlier messages: it may hold what has gone.
+        """
+        return self._history.is_outdated(entry.seq)
+
     def messages_of(self, entry: HistoryEntry) -> list[Message]:
         """An entry's public messages as a model is sent them.
 
@@ -139,9 +146,11 @@ class History:
         call = call_with_key(self._history.machine, turn_id, key)
         if call is None:
             return Outcome("never_started", explain("never_started"))
-        explanation = call.explanation
+        known = Outcome(
+            call.state, call.explanation, remark=remark(call.gate, call.answer, call.explanation)
+        )
         if call.key is None or call.state != "done":
-            return Outcome(call.state, explanation)
+            return known
         journals, session_id = self._control.journals, self._control.session_id
         stored = await ToolNotes(
             session_id,
@@ -150,5 +159,5 @@ class History:
             lambda id_: journals.find_event(session_id, id_, ev.InternalNote),
         ).outcome()
         if stored is None or stored.error is not None:
-            return Outcome("done", explanation)
-        return Outcome("done", explanation, has_result=True, result=stored.result)
+            return known
+        return known._replace(has_result=True, result=stored.result)

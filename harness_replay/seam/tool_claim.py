@@ -17,7 +17,8 @@ class Outcome(NamedTuple):
 
     If `has_result` is true, `result` is the stored result. If it is false, the model should be
     sent `explanation`, which says what is known. `error` is the class and the text of the exception
-    of a call that `ToolClaim.begin` found to have failed. It may hold secrets.
+    of a call that `ToolClaim.begin` found to have failed. It may hold secrets. `History.outcome`
+    sets `remark` to the approver's edits and note, which the model should read after the result.
     """
 
     state: ToolState
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     has_result: bool = False
     result: Any = None
     error: str | None = None
+    remark: str | None = None
 
 
 def _without_result(state: ToolState) -> Outcome:

@@ -3,6 +3,7 @@
 import pytest
 
 from harness_replay.operations import import_session
+from harness_replay.seam import call_key
 from tests.integrations.shops import approve_all, told
 from tests.integrations.write_samples import SAMPLES
 
@@ -21,9 +22,4 @@ async def test_a_stored_sample_goes_on(shop, framework, harness, version):
 
 
 def test_the_recipe_for_keys_is_frozen():
-    from harness_replay.integrations.approvals import free_key, key_stem
-
-    assert (
-        free_key(key_stem("refund", {"order": 3}), ())
-        in (SAMPLES / "pydantic_ai.v1.jsonl").read_text()
-    )
+    assert call_key("refund", {"order": 3}) in (SAMPLES / "pydantic_ai.v1.jsonl").read_text()
