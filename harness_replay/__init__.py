@@ -47,6 +47,8 @@ from harness_replay.errors import (
 from harness_replay.events.base import Delivery, EphemeralEvent, Event, UnknownEvent
 from harness_replay.events.messages import (
     Block,
+    Citation,
+    DataPart,
     MediaBlock,
     Message,
     TextBlock,
@@ -105,7 +107,9 @@ __all__ = [
     "BlobPointerIDMismatchError",
     "BlobUnavailableError",
     "Block",
+    "Citation",
     "CommandRecord",
+    "DataPart",
     "Delivery",
     "DraftDiscarded",
     "EphemeralEvent",

@@ -99,7 +99,9 @@ def current_lines():
         for option in (p for p in command.params if isinstance(p, click.Option)):
             choices = getattr(option.type, "choices", [""])
             yield from (f"command {name} {flag} {c}" for flag in option.opts for c in choices)
-    yield from (f"route {method} {path}" for method, path, _ in app._ROUTES)
+    yield from (
+        f"route {method} {path}" for method, path, _ in app._ROUTES + app._CHAT_CLIENT_ROUTES
+    )
 
 
 def current():

@@ -8,8 +8,20 @@ import msgspec
 Role = Literal["user", "assistant", "system", "tool"]
 
 
-class TextBlock(msgspec.Struct, frozen=True, tag="text"):
+class Citation(msgspec.Struct, frozen=True):
+    """A page that a model gave as a source of its text."""
+
+    url: str
+    title: str | None = None
+
+
+class TextBlock(
+    msgspec.Struct, frozen=True, tag="text", omit_defaults=True, repr_omit_defaults=True
+):
+    """Text, and the sources that it rests on."""
+
     text: str
+    citations: tuple[Citation, ...] = ()
 
 
 class ThinkingBlock(msgspec.Struct, frozen=True, tag="thinking"):
@@ -45,9 +57,22 @@ class ToolResultBlock(msgspec.Struct, frozen=True, tag="tool_result"):
 Block = TextBlock | ThinkingBlock | MediaBlock | ToolCallBlock | ToolResultBlock
 
 
-class Message(msgspec.Struct, frozen=True):
+class DataPart(msgspec.Struct, frozen=True):
+    """An application's own value in a message. A page shows it after `position` of the blocks."""
+
+    name: str
+    data: Any = None
+    id: str | None = None
+    position: int = 0
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """What one party said. `metadata` and `data_parts` are public, and no model is sent them."""
+
     role: Role
     blocks: list[Block]
+    metadata: Any = None
+    data_parts: tuple[DataPart, ...] = ()
 
     @classmethod
     def user(cls, text: str) -> "Message":

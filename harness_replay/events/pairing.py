@@ -28,6 +28,11 @@ class CallNode:
     # The id of the event that holds its result.
     result_event_id: str | None = None
 
+    @property
+    def is_listed(self) -> bool:
+        """False while only a gate has named it, and once it is retracted without having started."""
+        return any(call is self.call for call in reversed(self.listed_in or ()))
+
 
 class LoopCalls:
     """For each id, the calls of the latest reply that has it, in one loop."""

@@ -141,7 +141,7 @@ def edits_of(gate: ev.Gate, answer: ev.GateResolved) -> dict[str, Any]:
 
 def remark(gate: ev.Gate | None, answer: ev.GateResolved | None, result_text: str) -> str | None:
     """What a model reads after a call's result: the edits, and a note that the result lacks."""
-    if gate is None or answer is None or answer.action == ev.FREE_ANSWER:
+    if gate is None or answer is None or answer.action in (ev.FREE_ANSWER, *ev.TOOL_OUTCOMES):
         return None
     lines = []
     if edits := edits_of(gate, answer):
@@ -173,9 +173,16 @@ def fire(call: ToolCall, trigger: Trigger) -> None:
 
 
 def trigger_of(answer: ev.GateResolved) -> Trigger:
+    if answer.action in ev.TOOL_OUTCOMES:
+        return "finished done" if answer.action == ev.TOOL_OUTPUT else "finished failed"
     if answer.action is not None:
         return "gate approved" if answer.approved else "gate denied"
     return "gate expired" if answer.reason == "expired" else "gate interrupted"
+
+
+def answers_a_question(gate: ev.Gate, answer: ev.GateResolved) -> bool:
+    """The gate asked for no approval, and the person did not refuse to answer."""
+    return ev.APPROVE not in gate.actions and answer.action not in (None, ev.DENY)
 
 
 def state_after(answer: ev.GateResolved) -> ToolState:

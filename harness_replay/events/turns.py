@@ -34,6 +34,7 @@ from harness_replay.events.tool_calls import (
     ToolCall,
     ToolState,
     Trigger,
+    answers_a_question,
     fire,
     trigger_of,
 )
@@ -402,7 +403,7 @@ class TurnMachine:
         call = self._calls[node.turn.loop_id].for_result(call_id, node.keys_of, together)
         if call is not None:
             gate, answer = call.call.gate, call.call.answer
-            if gate and answer and ev.APPROVE not in gate.actions and answer.action != ev.DENY:
+            if gate and answer and answers_a_question(gate, answer):
                 fire(call.call, "question settled")
             call.call.result, call.result_event_id = block, event.event_id
             self._fire(node, call, "error result" if block.is_error else "result")

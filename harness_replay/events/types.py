@@ -11,6 +11,8 @@ MAIN_LOOP = "main"
 APPROVE, DENY = APPROVE_OR_DENY = ("approve", "deny")
 # A gate that offers this action is a free question, and takes the answer as `text`.
 FREE_ANSWER = "answer"
+# A gate with these actions waits for a browser to run a tool. `text` is the output, or the error.
+TOOL_OUTPUT, TOOL_ERROR = TOOL_OUTCOMES = ("tool-output", "tool-error")
 
 Channel = Literal["text", "thinking"]
 ToolEnding = Literal["done", "failed", "unknown"]
@@ -69,12 +71,21 @@ class TurnInterrupted(Event, frozen=True, kw_only=True):
     by: str | None = None
 
 
+class Streamed(msgspec.Struct, frozen=True):
+    """How a step's text reached live readers, so that later readers can show it in its place."""
+
+    first_token_at: Instant
+    # A resumed turn does not make a finished model call again, so it streams no repeat of it.
+    model_call: bool = False
+
+
 class StepDone(Event, frozen=True, kw_only=True):
     """Finished messages. `partial` marks text that was cut off."""
 
     messages: list[Message] = []
     key: str | None = None
     partial: bool = False
+    streamed: Streamed | msgspec.UnsetType = msgspec.UNSET
 
 
 class MessagesRetracted(Event, frozen=True, kw_only=True):

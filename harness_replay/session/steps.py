@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 
+from msgspec import UNSET
+
 from harness_replay import _tasks
 from harness_replay._ids import new_id
 from harness_replay.errors import HarnessError, IdempotencyCollisionError, InvalidEventError
@@ -24,8 +26,9 @@ _streaming_into: ContextVar["OpenStep | None"] = ContextVar("streaming_into", de
 
 
 class OpenStep:
-    def __init__(self) -> None:
+    def __init__(self, *, model_call: bool = False) -> None:
         self.id = new_id()
+        self.model_call = model_call
         self.drafts: dict[str, Draft] = {}
         self.first_token_at: datetime | None = None
 
@@ -102,7 +105,7 @@ class Steps:
 
     def begin_call(self) -> OpenStep:
         self._withdraw_cut_off_text()
-        self._of_calls.append(OpenStep())
+        self._of_calls.append(OpenStep(model_call=True))
         return self._of_calls[-1]
 
     def reply(self, step: OpenStep, messages: list[Message], key: str) -> ev.StepDone:
@@ -132,6 +135,7 @@ class Steps:
         self, step: OpenStep, messages: list[Message], key: str | None, *, partial: bool = False
     ) -> ev.StepDone:
         loop_id, turn_id, keys_of = self._place
+        began = step.first_token_at
         return ev.StepDone(
             event_id=new_id() if key is None else keys.step(keys_of, key),
             loop_id=loop_id,
@@ -140,6 +144,7 @@ class Steps:
             messages=messages,
             key=key,
             partial=partial,
+            streamed=UNSET if began is None else ev.Streamed(began, step.model_call),
         )
 
     def _recall(self) -> None:

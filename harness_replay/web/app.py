@@ -18,6 +18,7 @@ from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
 from harness_replay.web import chat, routes, viewer
 from harness_replay.web.access import Access, Authorize, Identify
+from harness_replay.web.conversation import media
 from harness_replay.web.limits import WebLimits
 from harness_replay.web.problems import Refusal, problem_of, shutting_down
 from harness_replay.web.runs import Agent, Resumes, Runs
@@ -42,6 +43,10 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/chat", chat.send),
     ("GET", "/chat/{session_id:path}/stream", chat.resume),
     ("GET", "/chat/{session_id:path}/messages", chat.messages),
+]
+# A request to these is made from what a chat's messages or its client give.
+_CHAT_CLIENT_ROUTES: list[tuple[str, str, Handler]] = [
+    ("GET", "/chat/{session_id:path}/media", media.serve),
 ]
 _VIEWER_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/", viewer.page),
@@ -71,7 +76,9 @@ class App:
         self._router = Router(
             [
                 Route(path, self._endpoint(handler), methods=[method])
-                for method, path, handler in _ROUTES + (_VIEWER_ROUTES if with_viewer else [])
+                for method, path, handler in _ROUTES
+                + _CHAT_CLIENT_ROUTES
+                + (_VIEWER_ROUTES if with_viewer else [])
             ],
             redirect_slashes=False,
             default=_no_such_route,

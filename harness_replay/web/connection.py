@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
@@ -13,9 +14,14 @@ from harness_replay._tasks import log
 from harness_replay.limits import KIB
 from harness_replay.web.frames import HEARTBEAT
 from harness_replay.web.limits import WebLimits
+from harness_replay.web.problems import Problem, Refusal, problem_of, shutting_down
 
 Write = Callable[[bytes], Awaitable[None]]
 Produce = Callable[[Write], Coroutine[Any, Any, None]]
+# Raises once the client may read no more.
+Recheck = Callable[[], Awaitable[None]]
+# The frames that tell a client why its stream ends early.
+Farewell = Callable[[Problem], bytes]
 
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -33,10 +39,15 @@ _FAREWELL_SECONDS = 0.5
 class Connection:
     """The producer only writes. The request's own task keeps time, so a write sets no timer."""
 
-    def __init__(self, receive: Receive, send: Send, limits: WebLimits) -> None:
+    def __init__(
+        self, receive: Receive, send: Send, limits: WebLimits, recheck: Recheck | None = None
+    ) -> None:
         self._receive = receive
         self._send = send
         self._limits = limits
+        self._recheck = recheck
+        self._recheck_at = time.monotonic() + limits.access_seconds if recheck else math.inf
+        self._problem = problem_of(shutting_down())
         # Not a lock: fan-out pays for everything that a write touches, once for each client.
         self._writing = False
         self._heartbeat_sent = _tasks.Doorbell()
@@ -48,7 +59,7 @@ class Connection:
             self._stopped.set_result(None)
 
     async def run(
-        self, headers: Iterable[tuple[bytes, bytes]], produce: Produce, farewell: bytes
+        self, headers: Iterable[tuple[bytes, bytes]], produce: Produce, farewell: Farewell
     ) -> None:
         """Returns when its tasks have gone. `farewell` follows a `stop` or a cancellation."""
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
@@ -64,7 +75,7 @@ class Connection:
             # pass a dropped connection on as a clean end.
             if producer.cancel() and not self._writing:
                 with contextlib.suppress(OSError):
-                    await self._send_within(_FAREWELL_SECONDS, _last(farewell))
+                    await self._send_within(_FAREWELL_SECONDS, _last(farewell(self._problem)))
             raise
         finally:
             producer.cancel()
@@ -77,7 +88,7 @@ class Connection:
                 producer.result()
                 await self._send_within(self._limits.send_seconds, _last(b""))
             elif between_frames:
-                await self._send_within(_FAREWELL_SECONDS, _last(farewell))
+                await self._send_within(_FAREWELL_SECONDS, _last(farewell(self._problem)))
 
     async def _supervise(self, *tasks: asyncio.Future[None]) -> bool:
         """False if the client has stopped reading."""
@@ -85,8 +96,10 @@ class Connection:
         while not any(ending.done() for ending in endings):
             quiet, writing = time.monotonic() - self._progress_at, self._writing
             left = (limits.send_seconds if writing else limits.heartbeat_seconds) - quiet
-            if left > 0:
-                seconds = min(left, limits.heartbeat_seconds, limits.send_seconds)
+            if (until_recheck := self._recheck_at - time.monotonic()) <= 0:
+                await self._stop_unless_allowed()
+            elif left > 0:
+                seconds = min(left, until_recheck, limits.heartbeat_seconds, limits.send_seconds)
                 await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             elif writing:
                 log.info("dropping a stream whose client took nothing for %g s", quiet)
@@ -96,6 +109,18 @@ class Connection:
                     await self._write(HEARTBEAT)
                 self._heartbeat_sent.ring()
         return True
+
+    async def _stop_unless_allowed(self) -> None:
+        assert self._recheck is not None
+        seconds = self._limits.access_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                await self._recheck()
+        except Exception as error:
+            late = Refusal(503, "AccessUnknown", "access could not be checked in time; try again")
+            self._problem = problem_of(late if isinstance(error, TimeoutError) else error)
+            self.stop()
+        self._recheck_at = time.monotonic() + seconds
 
     async def _write(self, data: bytes) -> None:
         while self._writing:

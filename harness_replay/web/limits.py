@@ -19,6 +19,8 @@ class WebLimits(msgspec.Struct, frozen=True, kw_only=True):
     heartbeat_seconds: float = 15.0
     # How long a client may take nothing before its stream is dropped.
     send_seconds: float = 30.0
+    # How often an open stream asks `authorize` again, and how long that may take.
+    access_seconds: float = 15.0
     # How often to look for turns that became ready elsewhere.
     resume_seconds: float = 2.0
 

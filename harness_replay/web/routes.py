@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -95,7 +96,8 @@ async def gates(service: Service, request: Request) -> Response:
 
 async def events(service: Service, request: Request) -> Response:
     session_id = await service.session_for(request, "read")
-    return response_among(service.streams, service.harness, session_id, service.limits)
+    recheck = partial(service.access.require, request, session_id, "read")
+    return response_among(service.streams, service.harness, session_id, service.limits, recheck)
 
 
 async def history(service: Service, request: Request) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 import time
 import weakref
 from collections.abc import Mapping
+from typing import Generic, TypeVar
 
 from starlette.background import BackgroundTask
 from starlette.requests import Request
@@ -16,7 +17,14 @@ from harness_replay.errors import StoreClosedError
 from harness_replay.events.types import TokenDelta
 from harness_replay.harness import Harness, watches_of
 from harness_replay.web import inputs
-from harness_replay.web.connection import STREAM_HEADERS, Connection, Produce, Write
+from harness_replay.web.connection import (
+    STREAM_HEADERS,
+    Connection,
+    Farewell,
+    Produce,
+    Recheck,
+    Write,
+)
 from harness_replay.web.frames import Frames, named_frame, retry_frame
 from harness_replay.web.limits import WebLimits
 from harness_replay.web.problems import (
@@ -27,30 +35,35 @@ from harness_replay.web.problems import (
     shutting_down,
 )
 
+K = TypeVar("K")
+V = TypeVar("V")
+
 # After a token, the next ones gather for this long. Sends cost more than anything else.
 TOKEN_PAUSE_SECONDS = 0.02
 
-_REFUSAL_SECONDS = 10.0
-_MAX_REFUSALS = 10_000
+_EXPECTED_SECONDS = 10.0
+_MAX_EXPECTED = 10_000
 
 
-class _Refusals:
-    """Clients that were told of lasting trouble. Only a refusal stops an EventSource for good.
-
-    A reconnect cannot be told from a first try by the request alone, so it is remembered.
-    """
+class _Expected(Generic[K, V]):
+    """What is known of requests that are about to come, where the request alone does not tell."""
 
     def __init__(self) -> None:
-        self._due: dict[int, tuple[float, Problem]] = {}
+        self._due: dict[K, tuple[float, V]] = {}
 
-    def expect(self, key: int, problem: Problem) -> None:
-        if len(self._due) >= _MAX_REFUSALS:
+    def expect(self, key: K, value: V) -> None:
+        if len(self._due) >= _MAX_EXPECTED:
             del self._due[next(iter(self._due))]
-        self._due[key] = time.monotonic(), problem
+        self._due[key] = time.monotonic(), value
 
-    def take(self, key: int) -> Problem | None:
-        told_at, problem = self._due.pop(key, (0.0, None))
-        return problem if time.monotonic() - told_at < _REFUSAL_SECONDS else None
+    def peek(self, key: K) -> V | None:
+        told_at, value = self._due.get(key, (0.0, None))
+        return value if time.monotonic() - told_at < _EXPECTED_SECONDS else None
+
+    def take(self, key: K) -> V | None:
+        value = self.peek(key)
+        self._due.pop(key, None)
+        return value
 
 
 def _request_key(request: Request, session_id: str, last_seq_sent: int | None = None) -> int:
@@ -66,7 +79,10 @@ class Streams:
 
     def __init__(self) -> None:
         self.frames = Frames()
-        self.refusals = _Refusals()
+        # Clients that were told of lasting trouble. Only a refusal stops an EventSource for good.
+        self.refusals: _Expected[int, Problem] = _Expected()
+        # By chat, the turn that a page of messages showed unfinished. Its reader resumes next.
+        self.unfinished: _Expected[str, str] = _Expected()
         self._open: set[Connection] = set()
         self._closed = False
 
@@ -82,7 +98,7 @@ class Streams:
         connection: Connection,
         headers: list[tuple[bytes, bytes]],
         produce: Produce,
-        farewell: bytes,
+        farewell: Farewell,
     ) -> None:
         self._open.add(connection)
         if self._closed:
@@ -119,7 +135,8 @@ class EventStreamResponse(Response):
     """A session's public events as Server-Sent Events: history, the text so far, then live.
 
     It starts after `Last-Event-ID`, or else after `after`, or else after the query's `after`.
-    It checks no permission: the route that returns it does.
+    The route that returns it checks the permission. `await recheck()` does so again every
+    `WebLimits.access_seconds`, and ends the stream by raising an `HTTPException`.
     """
 
     def __init__(
@@ -131,6 +148,7 @@ class EventStreamResponse(Response):
         limits: WebLimits | None = None,
         headers: Mapping[str, str] | None = None,
         background: BackgroundTask | None = None,
+        recheck: Recheck | None = None,
     ) -> None:
         if not isinstance(harness, Harness):
             raise TypeError(f"pass an open Harness, not {type(harness).__name__}")
@@ -142,6 +160,7 @@ class EventStreamResponse(Response):
         self._session_id = id_text(session_id, "a session id")
         self._after = None if after is None else checked_seq(after, "after")
         self._limits = limits or WebLimits()
+        self._recheck = recheck
         self._streams = _streams_by_harness.setdefault(harness, Streams())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -157,10 +176,10 @@ class EventStreamResponse(Response):
             await Response(headers=self.headers)(scope, receive, send)
         elif problem is None:
             await streams.run(
-                Connection(receive, send, self._limits),
+                Connection(receive, send, self._limits, self._recheck),
                 self.raw_headers,
                 lambda write: self._produce(request, after, write),
-                _trouble_frames(problem_of(shutting_down())),
+                _trouble_frames,
             )
         else:
             await stream_refusal(problem, self.headers)(scope, receive, send)
@@ -208,9 +227,9 @@ class EventStreamResponse(Response):
 
 
 def response_among(
-    streams: Streams, harness: Harness, session_id: str, limits: WebLimits
+    streams: Streams, harness: Harness, session_id: str, limits: WebLimits, recheck: Recheck
 ) -> EventStreamResponse:
     """One of an app's own streams: closing the app ends those, and no others."""
-    response = EventStreamResponse(harness, session_id, limits=limits)
+    response = EventStreamResponse(harness, session_id, limits=limits, recheck=recheck)
     response._streams = streams  # noqa: SLF001
     return response

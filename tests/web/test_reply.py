@@ -3,8 +3,9 @@
 import random
 
 import harness_replay as hr
-from harness_replay.web.chat.posted import Part, UIMessage
-from harness_replay.web.chat.reply import Reply
+from harness_replay.web.chat.client_copy import ClientCopy
+from harness_replay.web.chat.ui_messages import STEP_START, ReplyParts
+from harness_replay.web.conversation.exchanges import Conversation
 
 PLACE = {"loop_id": "main", "turn_id": "t"}
 
@@ -20,13 +21,15 @@ def stored(*texts, step="s", key=None):
 
 def texts_of(events, known=()):
     """The text parts that a client which has `known` adds."""
-    reply = Reply("t", "main", UIMessage("m", "assistant", [Part("text", text) for text in known]))
-    for event in events:
-        reply.apply(hr.Delivery(event, None if isinstance(event, hr.EphemeralEvent) else 1))
-    parts = {}
-    for chunk in reply.take():
-        if chunk["type"] == "text-delta":
-            parts[chunk["id"]] = parts.get(chunk["id"], "") + chunk["delta"]
+    copy = ClientCopy(p for text in known for p in (STEP_START, {"type": "text", "text": text}))
+    conversation, rendered, parts = Conversation(), ReplyParts(), {}
+    for seq, event in enumerate(events, 1):
+        conversation.apply(
+            hr.Delivery(event, None if isinstance(event, hr.EphemeralEvent) else seq)
+        )
+        for chunk in copy.update(rendered.of(conversation.exchanges[0])):
+            if chunk["type"] == "text-delta":
+                parts[chunk["id"]] = parts.get(chunk["id"], "") + chunk["delta"]
     return list(parts.values())
 
 

@@ -1,55 +1,83 @@
-"""What a chat client posts, and how its message ids map to turn ids."""
+"""What a chat client posts. No I/O."""
 
-import base64
-import binascii
-import re
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
+from msgspec import Raw
 
-from harness_replay.events.messages import Block, MediaBlock, Message, TextBlock
-from harness_replay.events.types import FREE_ANSWER, Gate
-from harness_replay.limits import MAX_ID_CHARS
+from harness_replay.events import types as ev
+from harness_replay.events.messages import Block, DataPart, Message, TextBlock
 from harness_replay.web import inputs
+from harness_replay.web.chat.ui_messages import Json, present
+from harness_replay.web.conversation.answering import Decision, tool_outcome
+from harness_replay.web.conversation.media import posted_media
+from harness_replay.web.conversation.reply import Reply
 from harness_replay.web.problems import bad_request
 
-# A user's message id is its turn's id. Editing or regenerating makes a further version.
-_VERSION = re.compile(r"#v[0-9]+$")
-_REPLY = ":reply"
-_MAX_MESSAGE_ID_CHARS = MAX_ID_CHARS - 16
-_DATA_URL = re.compile(r"data:[^,]*;base64,")
+
+class Address(msgspec.Struct):
+    """All that is read of a post until its sender is known to be allowed."""
+
+    id: str
 
 
-class Approval(msgspec.Struct):
+class Approval(msgspec.Struct, gc=False):
     id: str
     approved: bool | None = None
     reason: str | None = None
 
 
-class Part(msgspec.Struct, rename="camel"):
+class Part(msgspec.Struct, rename="camel", gc=False):
     type: str
-    text: str = ""
-    url: str = ""
+    id: str | None = None
+    text: str | None = None
+    url: str | None = None
     media_type: str = "application/octet-stream"
     filename: str | None = None
+    data: Raw = Raw()
     tool_call_id: str | None = None
     state: str | None = None
+    title: str | None = None
+    input: Raw = Raw()
+    output: Raw = Raw()
+    error_text: str | None = None
+    provider_executed: bool | None = None
     approval: Approval | None = None
+
+    def as_held(self) -> Json:
+        fields = zip(self.__struct_encode_fields__, msgspec.structs.astuple(self), strict=True)
+        held = present(**{name: value for name, value in fields if value != Raw()})
+        if self.approval is not None:
+            held["approval"] = present(**msgspec.structs.asdict(self.approval))
+        return held
 
 
 class UIMessage(msgspec.Struct):
     id: str
     role: str
     parts: list[Part] = []
+    metadata: Raw = Raw()
+
+
+class Extras(msgspec.Struct):
+    """What the SDK's approval has no room for."""
+
+    action: str | None = None
+    arguments: Raw = Raw()
+    always: bool = False
 
 
 class Post(msgspec.Struct, rename="camel"):
-    id: str
     messages: list[UIMessage] = []
     # What the SDK's guide to persistence has a client send in place of its whole history.
     message: UIMessage | None = None
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
+    # The highest `metadata.turn.revision` that the page showed.
+    revision: int | None = None
+    # By approval id.
+    answers: dict[str, Extras] = {}
 
     def subject(self) -> UIMessage:
         """The one message that counts. The journal has the rest, and is not overruled."""
@@ -57,66 +85,50 @@ class Post(msgspec.Struct, rename="camel"):
         if not messages:
             raise bad_request("messages is empty; send the user's message")
         named = self.message_id if self.trigger == "submit-message" else None
-        return next((message for message in messages if message.id == named), messages[-1])
+        message = next((message for message in messages if message.id == named), messages[-1])
+        inputs.check_count(message.parts, "a message's parts")
+        return message
+
+    def decisions(self, reply: Reply) -> Iterator[Decision]:
+        errands = {
+            reply.tool_for(q).id: q for q in reply.open_questions.values() if q.is_for_browser
+        }
+        for part in self.subject().parts:
+            approval, errand = part.approval, errands.get(part.tool_call_id or "")
+            if errand and part.state in ("output-available", "output-error"):
+                error = part.error_text or "" if part.state == "output-error" else None
+                yield tool_outcome(errand.gate, bytes(part.output).decode() or "null", error)
+            elif part.state == "approval-responded" and approval and approval.approved is not None:
+                extras = self.answers.get(approval.id) or Extras()
+                question = reply.questions.get(approval.id)
+                action = extras.action or _action_for(approval, question.gate if question else None)
+                arguments = inputs.small_value(extras.arguments, "an answer's arguments")
+                yield Decision(approval.id, action, approval.reason, arguments, extras.always)
 
 
-def version_id(message_id: str, version: int) -> str:
-    inputs.valid_id(message_id, "a message id")
-    if len(message_id) > _MAX_MESSAGE_ID_CHARS or _VERSION.search(message_id):
-        raise bad_request(
-            f"a message id has {_MAX_MESSAGE_ID_CHARS} characters at most, "
-            "and does not end in '#v' and a number"
-        )
-    return message_id if version == 1 else f"{message_id}#v{version}"
-
-
-def prompt_id(turn_id: str) -> str:
-    return _VERSION.sub("", turn_id)
-
-
-def reply_id(turn_id: str) -> str:
-    return turn_id + _REPLY
-
-
-def turn_of_reply(message_id: str) -> str:
-    return message_id.removesuffix(_REPLY)
+def _action_for(approval: Approval, gate: ev.Gate | None) -> str:
+    """An action that the gate does not offer is refused later; none is guessed."""
+    offered = gate.actions if gate else ()
+    plain = ev.APPROVE if approval.approved else ev.DENY
+    if plain in offered:
+        return plain
+    if approval.reason in offered and (approval.approved or approval.reason != ev.APPROVE):
+        return str(approval.reason)
+    return ev.FREE_ANSWER if approval.approved and ev.FREE_ANSWER in offered else plain
 
 
 def prompt_of(message: UIMessage) -> Message:
-    blocks: list[Block] = [
-        TextBlock(part.text) if part.type == "text" else _media(part)
-        for part in message.parts
-        if part.type in ("text", "file")
-    ]
+    blocks: list[Block] = []
+    data_parts = []
+    for part in message.parts:
+        if part.type == "text":
+            blocks.append(TextBlock(part.text or ""))
+        elif part.type == "file":
+            blocks.append(posted_media(part.media_type, part.url or "", part.filename))
+        elif part.type.startswith("data-"):
+            data = inputs.small_value(part.data, "a data part")
+            data_parts.append(DataPart(part.type.removeprefix("data-"), data, part.id, len(blocks)))
     if message.role != "user" or not blocks:
         raise bad_request("the last message must be a user's, with text or a file")
-    return Message("user", blocks)
-
-
-def _media(part: Part) -> MediaBlock:
-    if not (prefix := _DATA_URL.match(part.url)):
-        return MediaBlock(part.media_type, url=part.url, name=part.filename)
-    try:
-        data = base64.b64decode(part.url[prefix.end() :], validate=True)
-    except (binascii.Error, ValueError):
-        raise bad_request("a file's data URL is not valid base64") from None
-    return MediaBlock(part.media_type, data=data, name=part.filename)
-
-
-def decisions(message: UIMessage) -> list[Approval]:
-    return [
-        part.approval
-        for part in message.parts
-        if part.state == "approval-responded" and part.approval
-        if part.approval.approved is not None
-    ]
-
-
-def action_for(decision: Approval, gate: Gate | None) -> str:
-    """An action that the gate does not offer is refused later; none is guessed."""
-    offered = gate.actions if gate else ()
-    if not decision.approved:
-        return "deny"
-    if "approve" not in offered and decision.reason in offered:
-        return str(decision.reason)
-    return FREE_ANSWER if "approve" not in offered and FREE_ANSWER in offered else "approve"
+    metadata = inputs.small_value(message.metadata, "a message's metadata")
+    return Message("user", blocks, metadata, tuple(data_parts))

@@ -1,0 +1,87 @@
+"""A user's message: new, edited, or sent again for another reply."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from harness_replay.events import types as ev
+from harness_replay.events.base import Event
+from harness_replay.events.messages import Message
+from harness_replay.limits import MAX_ID_CHARS
+from harness_replay.web import inputs
+from harness_replay.web.conversation.exchanges import VERSION, Exchange
+from harness_replay.web.conversation.media import with_stored_media
+from harness_replay.web.conversation.reading import Chat
+from harness_replay.web.problems import Refusal, bad_request
+from harness_replay.web.runs import NewTurn, Started, find_start, open_turns
+
+_MAX_MESSAGE_ID_CHARS = MAX_ID_CHARS - 16
+
+
+class View(NamedTuple):
+    """What a post tells of the chat as its page showed it, before the page dropped anything."""
+
+    revision: int | None = None
+    # The reply that is to be replaced.
+    reply_id: str | None = None
+    shows_it_last: bool = False
+
+
+async def send(chat: Chat, message_id: str, prompt: Message, view: View, *, again: bool) -> str:
+    """Gives the turn's id. With `again`, it replaces that message's turn and all later ones."""
+    service, session_id = chat.service, chat.session_id
+    runs, harness = service.required_runs(), service.harness
+    prompt = await with_stored_media(harness, session_id, chat.links, prompt)
+    versions: list[Started] = []
+    while found := await find_start(harness, session_id, _version(message_id, len(versions) + 1)):
+        versions.append(found)
+    if again and len(versions) > 1 and versions[-1].event.message == prompt:
+        # A retry looks like a second regeneration. While the first one runs, it is a retry.
+        latest_id = versions[-1].event.turn_id
+        again = all(turn.id != latest_id for turn in await open_turns(harness, session_id))
+    # The stop button only drops the connection, so a new message may well find a turn open.
+    interrupt = await service.access.allows(chat.request, session_id, "interrupt")
+    turn_id = _version(message_id, len(versions) + (again or not versions))
+    new = NewTurn(session_id, turn_id, prompt, interrupt, await service.access.who(chat.request))
+    if again and versions:
+        retraction = partial(_retraction, chat, versions, prompt, view)
+        await retraction()  # A post that is refused must not interrupt a turn first.
+        new = new._replace(events=retraction)
+    await runs.start(new)
+    return turn_id
+
+
+def _version(message_id: str, version: int) -> str:
+    inputs.valid_id(message_id, "a message id")
+    if len(message_id) > _MAX_MESSAGE_ID_CHARS or VERSION.search(message_id):
+        raise bad_request(
+            f"a message id has {_MAX_MESSAGE_ID_CHARS} characters at most, "
+            "and does not end in '#v' and a number"
+        )
+    return message_id if version == 1 else f"{message_id}#v{version}"
+
+
+async def _retraction(
+    chat: Chat, versions: list[Started], prompt: Message, view: View
+) -> Sequence[Event]:
+    *older, latest = versions
+    dropped = await chat.read_since(latest.seq)
+    is_outdated = prompt != latest.event.message and any(v.event.message == prompt for v in older)
+    is_gone = not dropped or dropped[0].first_seq != latest.seq
+    if is_gone or _would_lose(dropped, view) or (is_outdated and view.shows_it_last):
+        message = "the chat has changed since this page showed it; load its messages again"
+        if view.revision is None:
+            message += ", and post the revision that they have"
+        raise Refusal(409, "ChatChanged", message)
+    return [ev.MessagesRetracted(event_ids=[id_ for old in dropped for id_ in old.event_ids])]
+
+
+def _would_lose(dropped: list[Exchange], view: View) -> bool:
+    """Whether something would go that the page may never have shown."""
+    replaced, *later = dropped
+    if view.revision is not None:
+        return any(exchange.revision > view.revision for exchange in dropped)
+    if view.reply_id not in (None, replaced.reply_id) or (later and view.shows_it_last):
+        return True
+    # An edit says nothing of what followed. What a person has decided is not dropped on a guess.
+    return any(q.is_answered for exchange in later for q in exchange.reply.questions.values())
