@@ -23,6 +23,7 @@ from harness_replay.errors import (
     MissingExtraError,
     NothingToResumeError,
     OutcomeUnknownError,
+    QueueFullError,
     ReadOnlyError,
     ReplayDecodeError,
     ReplayError,
@@ -78,6 +79,7 @@ from harness_replay.events.types import (
     TurnFailed,
     TurnInterrupted,
     TurnPaused,
+    TurnQueued,
     TurnResumed,
     TurnStarted,
 )
@@ -99,6 +101,7 @@ from harness_replay.session.current import current_answer, current_turn
 from harness_replay.session.listing import ResumableTurn, SessionInfo
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn
+from harness_replay.worker.worker import Worker
 
 __all__ = [
     "Adapter",
@@ -145,6 +148,7 @@ __all__ = [
     "ModelReply",
     "NothingToResumeError",
     "OutcomeUnknownError",
+    "QueueFullError",
     "ReadOnlyError",
     "Record",
     "RecordCursor",
@@ -193,11 +197,13 @@ __all__ = [
     "TurnInterruptedError",
     "TurnPaused",
     "TurnPausedError",
+    "TurnQueued",
     "TurnResumed",
     "TurnStarted",
     "TurnStateError",
     "UnknownEvent",
     "Usage",
+    "Worker",
     "WriteError",
     "connect",
     "current_answer",

@@ -32,6 +32,7 @@ HarnessError
 │   ├── TurnInProgressError
 │   ├── TurnPausedError
 │   ├── TurnExistsError
+│   ├── QueueFullError
 │   └── NothingToResumeError
 ├── TurnInterruptedError
 ├── ApprovalUnusedError
@@ -234,6 +235,10 @@ class TurnExistsError(TurnStateError):
     """A turn with this id was started before."""
 
 
+class QueueFullError(TurnStateError):
+    """The session has `Limits.queued_prompts` prompts waiting, so this one was not stored."""
+
+
 class NothingToResumeError(TurnStateError):
     """No paused turn matches."""
 
@@ -271,6 +276,24 @@ def is_transient(error: BaseException | None) -> bool:
     if isinstance(error, OSError):
         return error.errno not in _LOST_FOR_GOOD
     return isinstance(error, StoreError)
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether a turn's code was stopped by trouble that is none of its own, and may go away.
+
+    That is an outage of the store or a lack of descriptors, which a framework may have wrapped.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(may_pass, error.exceptions))
+        if isinstance(error, (StoreError, ReplayError)):
+            return is_transient(error) and not isinstance(error, ReadOnlyError)
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return True
+        error = error.__cause__
+    return False
 
 
 def spares_other_sessions(error: BaseException | None) -> bool:

@@ -11,19 +11,25 @@ from harness_replay import _tasks
 from harness_replay._ids import (
     Id,
     check_type,
+    checked_id,
     checked_limit,
     checked_seq,
+    id_text,
     loop_to_read,
+    new_id,
     optional_id,
     session_id_text,
 )
 from harness_replay._tasks import Opening
 from harness_replay.adapter.stream import EventStream
+from harness_replay.adapter.waiting import wait_for_turn
 from harness_replay.adapter.watch import Watches
 from harness_replay.errors import StoreClosedError
 from harness_replay.events.base import Delivery, Event
+from harness_replay.events.messages import Message
 from harness_replay.events.registry import registry_of
 from harness_replay.events.transcript import Transcript
+from harness_replay.events.turns import TranscriptTurn
 from harness_replay.events.types import Gate, GateResolved
 from harness_replay.journal.backend import Backend, Reader
 from harness_replay.journal.cursor import EventCursor
@@ -32,7 +38,7 @@ from harness_replay.journal.model_calls import ModelCall, ModelCallCursor, read_
 from harness_replay.journal.store import Journals, Store
 from harness_replay.limits import MAX_SEQ, Limits
 from harness_replay.live.hub import EventFilter
-from harness_replay.session import listing
+from harness_replay.session import listing, queue
 from harness_replay.session.answering import Answer, optional_text
 from harness_replay.session.leases import Leases
 from harness_replay.session.listing import ResumableTurn, SessionInfo
@@ -151,6 +157,52 @@ class Harness:
         """The turns that wait for nothing but `Session.resume`."""
         return await listing.list_resumable(self._journals, _optional_session(session_id))
 
+    async def send(
+        self,
+        session_id: Id,
+        prompt: str | Message,
+        *,
+        turn_id: Id | None = None,
+        by: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        agent: str | None = None,
+    ) -> str:
+        """Queue a prompt for a `Worker`, from any process. Gives its turn's id once it is stored.
+
+        A session's prompts run one at a time, in order. The agent reads `by`, which is public,
+        and `context`, which is not, from its turn. Only a worker named `agent` takes the turn.
+
+        If cancelled, it may have been stored: repeat it under the same `turn_id`. A known id
+        stores nothing, and raises `IdempotencyCollisionError` if its prompt was another.
+        """
+        session = session_id_text(session_id)
+        turn = new_id() if turn_id is None else checked_id(turn_id, "a turn id")
+        send = queue.prompt(self._journals, session, turn, prompt, by, context, agent)
+        await self._leases.send(session, send)
+        return turn
+
+    async def wait(self, session_id: Id, turn_id: Id) -> TranscriptTurn:
+        """The turn, once it has ended or one of its gates is open. It may run in any process.
+
+        Bound the wait with `asyncio.timeout`; cancelling it changes nothing. Raises
+        `TurnStateError` if the session has no such turn.
+        """
+        session = session_id_text(session_id)
+        return await wait_for_turn(self._journals, self._watches, session, id_text(turn_id))
+
+    async def retry(self, session_id: Id, turn_id: Id) -> str:
+        """Queue a failed or interrupted turn again, and give the new turn's id.
+
+        It has the same prompt, sender, context and keys, so stored replies, answers and tool
+        results are used again. While an earlier retry is open, or if it ended well, this gives
+        that one's id, so it is safe to repeat. Raises `TurnStateError` for any other turn.
+        """
+        session = session_id_text(session_id)
+        _ = self._journals.backend  # A read-only harness refuses before it reads.
+        send = await queue.retry(self._journals, session, id_text(turn_id))
+        await self._leases.send(session, send)
+        return send.turn_id
+
     async def answer(
         self,
         session_id: Id,
@@ -178,7 +230,7 @@ class Harness:
     async def interrupt(
         self, session_id: Id, turn_id: Id | None = None, *, by: str | None = None
     ) -> bool:
-        """End one open turn, or all, from any process. False if none was open.
+        """End one open or queued turn, or all, from any process. False if there was none.
 
         Returns once the end is in the journal. If cancelled, it may still happen.
         """
@@ -218,6 +270,10 @@ def journals_of(harness: Harness) -> Journals:
             "get one with `async with connect(...) as harness`"
         )
     return harness._journals
+
+
+def leases_of(harness: Harness) -> Leases:
+    return harness._leases
 
 
 def watches_of(harness: Harness) -> Watches:

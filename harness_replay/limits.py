@@ -24,9 +24,11 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     subscriber_events: int = 1024
     subscriber_bytes: int = 8 * MIB
     draft_chars: int = MIB
+    # How many prompts may wait in one session.
+    queued_prompts: int = 1000
     # How long a PostgreSQL lease outlives its last renewal.
     lease_seconds: float = 10.0
-    # How long `answer` and `interrupt` wait for a writer in another process.
+    # How long `send`, `answer` and `interrupt` wait for a writer in another process.
     request_seconds: float = 30.0
     # How long a read keeps retrying an unreachable database.
     outage_seconds: float = 30.0

@@ -138,6 +138,9 @@ class MemoryBackend:
             if not (journal.current and journal.checkpoint and journal.checkpoint.idle)
         )
 
+    async def active_ids(self, seconds: float) -> list[str]:
+        return await self.unsettled_ids()
+
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:

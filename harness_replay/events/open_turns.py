@@ -12,11 +12,12 @@ import msgspec
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 
-TurnStatus = Literal["running", "paused", "done", "failed", "interrupted"]
+TurnStatus = Literal["queued", "running", "paused", "done", "failed", "interrupted"]
 
 # A turn's status follows from its last event of these kinds, whatever came before. Even a turn
 # that is done runs again when it is a sub-agent's and its parent is resumed.
 STATUS_AFTER: dict[type[Event], TurnStatus] = {
+    ev.TurnQueued: "queued",
     ev.TurnStarted: "running",
     ev.TurnResumed: "running",
     ev.TurnPaused: "paused",
@@ -25,9 +26,10 @@ STATUS_AFTER: dict[type[Event], TurnStatus] = {
     ev.TurnInterrupted: "interrupted",
 }
 OPEN_STATUSES = ("running", "paused")
+ENDED_STATUSES = ("done", "failed", "interrupted")
 
 CHANGES_OPEN_TURNS: frozenset[type[Event]] = frozenset(
-    (*STATUS_AFTER, ev.ToolStarted, ev.ToolFinished, ev.GateOpened, ev.GateResolved)
+    (*STATUS_AFTER, ev.StepDone, ev.ToolStarted, ev.ToolFinished, ev.GateOpened, ev.GateResolved)
 )
 
 
@@ -41,16 +43,39 @@ class OpenTurn(msgspec.Struct, kw_only=True):
     gated: bool = False
     gate_ids: list[str] = []
     running_tools: dict[str, str | None] = {}  # Tool call ids by key.
+    resumable: bool = False
+    agent: str | None = None
+    # Why it was last paused, while it is paused.
+    pause_reason: str | None = None
+    # How often it has been resumed since it last made progress, and when that was last done.
+    attempts: int = 0
+    resumed_at: datetime | None = None
+
+    @property
+    def outlives_its_code(self) -> bool:
+        """Whether it is paused, and not ended, when its code goes away."""
+        return self.resumable or self.gated or self.paused
+
+
+class QueuedTurn(msgspec.Struct, kw_only=True):
+    id: str
+    loop_id: str | None
+    agent: str | None = None
 
 
 class OpenTurns(msgspec.Struct, kw_only=True):
     # A parent always comes before its children.
     turns: dict[str, OpenTurn] = {}
     gates: dict[str, ev.Gate] = {}
+    # The prompts that wait, oldest first.
+    queue: dict[str, QueuedTurn] = {}
 
     def advance(self, event: Event) -> None:
         """Take a public event, one of CHANGES_OPEN_TURNS."""
         turn = self.turns.get(event.turn_id or "")
+        if turn is not None and _is_progress(event):
+            for advanced in self.lineage(turn):
+                advanced.attempts = 0
         if isinstance(event, ev.GateOpened):
             self.gates[event.gate.id] = event.gate
             if turn is not None:
@@ -59,15 +84,29 @@ class OpenTurns(msgspec.Struct, kw_only=True):
                     gated.gated = True
         elif isinstance(event, ev.GateResolved):
             self.gates.pop(event.gate_id, None)
-        elif turn is None:
-            if event.turn_id and isinstance(event, (ev.TurnStarted, ev.TurnResumed)):
-                self.admit(event.turn_id, event.loop_id, event.parent_turn_id, event.keys_of)
-        elif isinstance(event, ev.ToolStarted):
+        elif event.turn_id and type(event) in STATUS_AFTER:
+            self._change_status(event.turn_id, event)
+        elif turn is not None and isinstance(event, ev.ToolStarted):
             turn.running_tools[event.key] = event.tool_call_id
-        elif isinstance(event, ev.ToolFinished):
+        elif turn is not None and isinstance(event, ev.ToolFinished):
             turn.running_tools.pop(event.key, None)
-        elif (status := STATUS_AFTER[type(event)]) in OPEN_STATUSES:
-            turn.paused = status == "paused"
+
+    def _change_status(self, turn_id: str, event: Event) -> None:
+        if isinstance(event, ev.TurnQueued):
+            self.queue[turn_id] = QueuedTurn(id=turn_id, loop_id=event.loop_id, agent=event.agent)
+            return
+        self.queue.pop(turn_id, None)
+        if turn_id not in self.turns and isinstance(event, (ev.TurnStarted, ev.TurnResumed)):
+            self.admit(turn_id, event.loop_id, event.parent_turn_id, event.keys_of)
+        if (turn := self.turns.get(turn_id)) is None:
+            return
+        turn.paused, turn.pause_reason = False, None
+        if isinstance(event, ev.TurnStarted):
+            turn.resumable, turn.agent = event.resumable, event.agent
+        elif isinstance(event, ev.TurnResumed):
+            turn.attempts, turn.resumed_at = turn.attempts + 1, event.created_at
+        elif isinstance(event, ev.TurnPaused):
+            turn.paused, turn.pause_reason = True, event.reason
         else:
             self._forget(turn)
 
@@ -112,10 +151,38 @@ class OpenTurns(msgspec.Struct, kw_only=True):
     def overdue_gates(self, at: datetime) -> list[ev.Gate]:
         return [gate for gate in self.gates.values() if is_overdue(gate, at)]
 
+    def ready_turns(self, at: datetime) -> list[OpenTurn]:
+        """The paused turns that wait for no gate."""
+        return [
+            turn
+            for turn in self.roots()
+            if turn.paused and all(is_overdue(gate, at) for gate in self.gates_under(turn.id))
+        ]
+
+    def next_in_queue(self) -> QueuedTurn | None:
+        """The oldest prompt, if its loop is free."""
+        queued = next(iter(self.queue.values()), None)
+        if queued is None or any(turn.loop_id == queued.loop_id for turn in self.turns.values()):
+            return None
+        return queued
+
+    @property
+    def idle(self) -> bool:
+        return not (self.turns or self.gates or self.queue)
+
     @property
     def mid_turn(self) -> bool:
         """Some turn should be running. With no writer, that means a crash."""
         return any(not turn.paused for turn in self.turns.values())
+
+
+def _is_progress(event: Event) -> bool:
+    """Only what a turn cannot store again each time that it runs from the top."""
+    if isinstance(event, ev.StepDone):
+        return event.key is not None
+    if isinstance(event, ev.ToolFinished):
+        return event.outcome == "done"
+    return isinstance(event, (ev.GateOpened, ev.GateResolved))
 
 
 def is_overdue(gate: ev.Gate, at: datetime) -> bool:

@@ -59,11 +59,14 @@ class TranscriptTurn:
     events: list[Event] = field(default_factory=list, repr=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
     output: Any = None
+    by: str | None = None
     _drafts: dict[DraftKey, Draft] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def messages(self) -> list[Message]:
         """The turn's prompt and the messages of its steps, as they were stored."""
+        if self.events and isinstance(queued := self.events[0], ev.TurnQueued):
+            return [] if queued.message is None else [queued.message]
         return [message for event in self.events for message in messages_in(event)]
 
     @property
@@ -90,6 +93,8 @@ class TurnNode:
     keys_of: str | None
     # None if the reader began after it. A retraction does not take it away.
     started: ev.TurnStarted | None = None
+    # For a turn that was sent through the queue. It is among the turn's events until the start.
+    queued: ev.TurnQueued | None = None
     # The turn that runs it now. A retry takes over the sub-agents of the turn that it retries.
     parent: "TurnNode | None" = None
     # The sub-agents that it began.
@@ -175,6 +180,7 @@ class TurnMachine:
 
     def __init__(self, deliveries: Iterable[Delivery] = ()) -> None:
         self.open = OpenTurns()
+        # Queued turns come last, here and in `roots`.
         self.turns: list[TranscriptTurn] = []
         # The turns that no other turn began, in order.
         self.roots: list[TurnNode] = []
@@ -191,6 +197,7 @@ class TurnMachine:
         self._added: dict[str, tuple[TurnNode, Event, list[MessageAdded]]] = {}
         # Counts replies, so that calls which were asked for together can be told from later ones.
         self._reply = 0
+        self._queued = 0
         self._changes: list[Change] = []
         for delivery in deliveries:
             self.apply(delivery)
@@ -239,27 +246,61 @@ class TurnMachine:
     def _node_of(self, event: Event) -> TurnNode:
         node = self._nodes.get(event.turn_id)
         if node is not None and (event.turn_id is not None or self._continues(node, event)):
+            if node.turn.status == "queued" and type(event) in STATUS_AFTER:
+                self._leave_queue(node, event)
             return node
+        if isinstance(event, ev.TurnQueued) and event.turn_id is not None:
+            return self._enqueue(event)
         # A reader that began mid-turn never saw its start, and a step needs no turn at all.
         starts = event.turn_id is not None or isinstance(event, ev.TurnStarted)
         turn = TranscriptTurn(event.turn_id, event.loop_id, "running" if starts else "done")
-        keys_of = event.keys_of if isinstance(event, (ev.TurnStarted, ev.TurnResumed)) else None
-        if isinstance(event, ev.TurnStarted) and keys_of is None and event.retry_of is not None:
-            retried = self._nodes.get(event.retry_of)
-            keys_of = retried.keys_of if retried else event.retry_of
-        node = TurnNode(turn, self.last_seq, keys_of or turn.id, parent=self._parent_of(event))
-        (node.parent.children if node.parent else self.roots).append(node)
-        self._nodes[turn.id] = self._latest_in_loop[turn.loop_id] = node
-        self.turns.append(turn)
-        if turn.id is not None:
-            parent_id = node.parent.turn.id if node.parent else None
-            self.open.admit(turn.id, turn.loop_id, parent_id, keys_of)
+        node = TurnNode(turn, self.last_seq, turn.id, parent=self._parent_of(event))
+        self._place(node, event)
         if type(event) not in STATUS_AFTER:
             self._changes.append(TurnChanged(node))
         return node
 
+    def _place(self, node: TurnNode, event: Event) -> None:
+        turn = node.turn
+        keys_of = event.keys_of if isinstance(event, (ev.TurnStarted, ev.TurnResumed)) else None
+        if isinstance(event, ev.TurnStarted) and keys_of is None and event.retry_of is not None:
+            retried = self._nodes.get(event.retry_of)
+            keys_of = retried.keys_of if retried else event.retry_of
+        node.first_seq, node.keys_of = self.last_seq, keys_of or turn.id
+        if node.parent is not None:
+            node.parent.children.append(node)
+        else:
+            self.roots.insert(len(self.roots) - self._queued, node)
+        self.turns.insert(len(self.turns) - self._queued, turn)
+        self._nodes[turn.id] = self._latest_in_loop[turn.loop_id] = node
+        if turn.id is not None:
+            parent_id = node.parent.turn.id if node.parent else None
+            self.open.admit(turn.id, turn.loop_id, parent_id, keys_of)
+
+    def _enqueue(self, event: ev.TurnQueued) -> TurnNode:
+        turn = TranscriptTurn(event.turn_id, event.loop_id, "queued")
+        turn.retry_of, turn.by = event.retry_of, event.by
+        node = self._nodes[turn.id] = TurnNode(turn, self.last_seq, turn.id, queued=event)
+        self.roots.append(node)
+        self.turns.append(turn)
+        self._queued += 1
+        return node
+
+    def _leave_queue(self, node: TurnNode, event: Event) -> None:
+        """It takes its place among the others when it starts, or when it is withdrawn."""
+        if isinstance(event, ev.TurnQueued):
+            return
+        from_end = self.roots.index(node, -self._queued) - len(self.roots)
+        del self.roots[from_end], self.turns[from_end]
+        self._queued -= 1
+        self._place(node, event)
+        if isinstance(event, ev.TurnStarted):
+            node.turn.events.clear()
+
     def _continues(self, node: TurnNode, event: Event) -> bool:
-        same_place = node.turn is self.turns[-1] and node.turn.loop_id == event.loop_id
+        same_place = (
+            node.turn is self.turns[-1 - self._queued] and node.turn.loop_id == event.loop_id
+        )
         return same_place and not isinstance(event, ev.TurnStarted)
 
     def _parent_of(self, event: Event) -> TurnNode | None:
@@ -295,7 +336,7 @@ class TurnMachine:
         turn = node.turn
         turn.status = STATUS_AFTER[type(event)]
         if isinstance(event, ev.TurnStarted):
-            node.started = event
+            node.started, turn.by = event, event.by
             turn.parent_turn_id, turn.retry_of = event.parent_turn_id, event.retry_of
         elif isinstance(event, ev.TurnDone):
             turn.output = event.output

@@ -34,12 +34,29 @@ class LoopStarted(Event, frozen=True, kw_only=True):
     tool_call_id: str | None = None
 
 
+class TurnQueued(Event, frozen=True, kw_only=True):
+    """A prompt waits for a worker. Its `TurnStarted` follows, unless an interrupt withdraws it.
+
+    `by` names the sender, and `agent` the workers that may take it.
+    """
+
+    message: Message | None = None
+    retry_of: str | None = None
+    by: str | None = None
+    agent: str | None = None
+
+
 class TurnStarted(Event, frozen=True, kw_only=True):
+    """A turn's code begins. A crash or a shutdown only pauses a turn that is `resumable`."""
+
     message: Message | None = None
     retry_of: str | None = None
     parent_turn_id: str | None = None
     # The turn that owns this one's keys, where that is another: the first of its retries.
     keys_of: str | None = None
+    by: str | None = None
+    agent: str | None = None
+    resumable: bool = False
 
 
 class TurnResumed(Event, frozen=True, kw_only=True):
@@ -52,6 +69,8 @@ class TurnPaused(Event, frozen=True, kw_only=True):
 
     # The gates whose approval the turn's code had read when it chose to stop here.
     approvals_read: list[str] = []
+    # Its writer died; or it was cut off by a fork, and no worker takes it up unasked.
+    reason: Literal["crashed", "forked"] | None = None
 
 
 class TurnDone(Event, frozen=True, kw_only=True):
@@ -186,6 +205,7 @@ BUILT_IN: tuple[type[Event], ...] = (
     SessionStarted,
     SessionStopped,
     LoopStarted,
+    TurnQueued,
     TurnStarted,
     TurnResumed,
     TurnPaused,

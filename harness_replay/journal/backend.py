@@ -230,6 +230,12 @@ class Backend(Reader, Protocol):
         Raises SessionDeletedError, or a ReplayError if the journal's end is damaged.
         """
 
+    async def active_ids(self, seconds: float) -> list[str]:
+        """The unsettled sessions in which something may have happened, at a cost that follows them.
+
+        Those that are held, whose holder died, or that gained work in the last `seconds`.
+        """
+
     async def find(self, session_id: str, record_ids: Collection[str]) -> dict[str, int]:
         """The seqs of the durable records that have these ids."""
 

@@ -12,6 +12,8 @@ from harness_replay.session import keys
 
 Reason = Literal["interrupted", "cancelled", "abandoned", "crashed"]
 
+TURN_ERROR_TOPIC = "turn.error"
+
 
 def gate_closed(gate: ev.Gate, reason: ev.Resolution) -> ev.GateResolved:
     return ev.GateResolved(
@@ -51,18 +53,28 @@ def _interrupted(turn: OpenTurn, reason: Reason, by: str | None = None) -> Event
     return ev.TurnInterrupted(loop_id=turn.loop_id, turn_id=turn.id, reason=reason, by=by)
 
 
-def suspend(state: SessionState, turn_id: str, reason: Reason) -> list[Event]:
-    """Its code is gone. A turn that has opened a gate is paused; any other is closed."""
+def suspend(
+    state: SessionState, turn_id: str, reason: Reason, *, with_root: bool = False
+) -> list[Event]:
+    """Its code is gone. A turn that is resumable or has opened a gate is paused; any other closed.
+
+    `with_root` says that a sub-agent stops because its root does, so a resumable root keeps it.
+    """
+    stopped = state.turns.get(turn_id)
+    keeps_all = stopped is not None and state.lineage(stopped)[-1 if with_root else 0].resumable
 
     def last(turn: OpenTurn) -> Event:
-        if turn.gated or turn.paused:
-            return ev.TurnPaused(loop_id=turn.loop_id, turn_id=turn.id)
+        if keeps_all or turn.outlives_its_code:
+            why: Literal["crashed"] | None = "crashed" if reason == "crashed" else None
+            return ev.TurnPaused(loop_id=turn.loop_id, turn_id=turn.id, reason=why)
         return _interrupted(turn, reason)
 
     return _wind_up(state, turn_id, last)
 
 
 def interrupt(state: SessionState, turn_id: str, reason: Reason, by: str | None) -> list[Event]:
+    if queued := state.queue.get(turn_id):
+        return [ev.TurnInterrupted(loop_id=queued.loop_id, turn_id=turn_id, reason=reason, by=by)]
     return _wind_up(state, turn_id, lambda turn: _interrupted(turn, reason, by))
 
 
@@ -73,6 +85,16 @@ def finish(state: SessionState, turn_id: str, final: Event) -> list[Event]:
         turn_id,
         lambda turn: final if turn.id == turn_id else _interrupted(turn, "abandoned"),
     )
+
+
+def fail(state: SessionState, turn_id: str, kind: str, detail: str) -> list[Event]:
+    """`kind` is public. `detail` may hold secrets, so it is not."""
+    loop_id = (
+        turn.loop_id if (turn := state.turns.get(turn_id) or state.queue.get(turn_id)) else None
+    )
+    note = ev.InternalNote(loop_id=loop_id, turn_id=turn_id, topic=TURN_ERROR_TOPIC, data=detail)
+    failed = ev.TurnFailed(loop_id=loop_id, turn_id=turn_id, error=kind)
+    return [note, *([failed] if turn_id in state.queue else finish(state, turn_id, failed))]
 
 
 def recover(state: SessionState) -> list[Event]:

@@ -1,4 +1,4 @@
-"""Answers and interrupts: applying them, and getting them to whoever holds the lease."""
+"""Prompts, answers and interrupts: applying them, and getting them to whoever holds the lease."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,10 @@ from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
-from harness_replay.session import endings, gates
+from harness_replay.session import endings, gates, origins
 from harness_replay.session.answering import Answer, AnswerWithTerms
 from harness_replay.session.controller import Controller
+from harness_replay.session.queue import Send, decide_send
 from harness_replay.session.run import interrupted_error
 
 
@@ -29,20 +30,26 @@ class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
     by: str | None
 
 
-Request = Answer | Interrupt
+Request = Answer | Interrupt | Send
 
 _request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request | AnswerWithTerms)
 
 
 def turns_to_interrupt(state: SessionState, turn_id: str | None) -> list[str]:
     if turn_id is None:
-        return [turn.id for turn in state.roots()]
-    return [turn_id] if turn_id in state.turns else []
+        return [*(turn.id for turn in state.roots()), *state.queue]
+    return [turn_id] if _is_open(state, turn_id) else []
+
+
+def _is_open(state: SessionState, turn_id: str) -> bool:
+    return turn_id in state.turns or turn_id in state.queue
 
 
 async def apply(control: Controller, request: Request) -> None:
     if isinstance(request, Answer):
         await apply_answer(control, request)
+    elif isinstance(request, Send):
+        await control.in_order(lambda: decide_send(control, request))
     else:
         await control.in_order(lambda: decide_interrupt(control, request))
 
@@ -56,7 +63,7 @@ async def apply_answer(control: Controller, answer: Answer) -> GateResolved:
 
 
 async def decide_interrupt(control: Controller, request: Interrupt) -> bool:
-    turn_ids = [turn_id for turn_id in request.turn_ids if turn_id in control.state.turns]
+    turn_ids = [turn_id for turn_id in request.turn_ids if _is_open(control.state, turn_id)]
     if not turn_ids:
         return False
     intent = control.encoder.copy(
@@ -130,7 +137,7 @@ class Courier:
         journals, request_id, posted = self._journals, new_id(), None
         pauses = _tasks.pauses(journals.limits.request_seconds)
         try:
-            while _is_pending(request, state):
+            while await self._is_pending(session_id, request, state):
                 if await self._apply_here(session_id, request):
                     return
                 if posted is None:
@@ -155,8 +162,9 @@ class Courier:
             await posted
             await self._journals.backend.withdraw(session_id, request_id)
 
-
-def _is_pending(request: Request, state: SessionState) -> bool:
-    if isinstance(request, Answer):
-        return request.gate_id in state.gates
-    return any(turn_id in state.turns for turn_id in request.turn_ids)
+    async def _is_pending(self, session_id: str, request: Request, state: SessionState) -> bool:
+        if isinstance(request, Answer):
+            return request.gate_id in state.gates
+        if isinstance(request, Send):
+            return not await origins.is_known(self._journals, session_id, request.turn_id)
+        return any(_is_open(state, turn_id) for turn_id in request.turn_ids)

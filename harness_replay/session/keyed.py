@@ -45,6 +45,8 @@ class KeyedWork(Generic[T]):
                 return earlier
             if earlier is not None and self.policy == "at most once":
                 raise earlier
+            if self.run.in_flight.should_stop_before(self):
+                await self.park()
             self.run.check_running()
             self.run.in_flight.begin(self)
             await self._store_start()

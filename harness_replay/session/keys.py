@@ -21,6 +21,18 @@ def turn_started(turn_id: str) -> str:
     return derived_id("turn", turn_id)
 
 
+def turn_queued(turn_id: str) -> str:
+    return derived_id("turn queued", turn_id)
+
+
+def turn_context(turn_id: str) -> str:
+    return derived_id("turn context", turn_id)
+
+
+def retry_turn(turn_id: str) -> str:
+    return derived_id("retry", turn_id)
+
+
 def subagent_turn(keys_of: str, key: str) -> str:
     return derived_id("subagent", keys_of, key)
 

@@ -11,16 +11,23 @@ from harness_replay.errors import (
     StoreClosedError,
     transient_error,
 )
+from harness_replay.events.base import now
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
+from harness_replay.live.notices import Notices
 from harness_replay.live.router import Router
-from harness_replay.session import gates, inbox
+from harness_replay.session import gates, inbox, queue
 from harness_replay.session.answering import Answer
 from harness_replay.session.inbox import Courier, Interrupt, Request, turns_to_interrupt
 from harness_replay.session.recovery import Orphans
 from harness_replay.session.session import Session, controller_of, take_over
+
+
+def _may_need_a_worker(state: SessionState) -> bool:
+    expires = any(gate.deadline and gate.turn_id for gate in state.gates.values())
+    return bool(state.mid_turn or state.ready_turns(now()) or state.next_in_queue() or expires)
 
 
 class Leases:
@@ -30,6 +37,7 @@ class Leases:
         self._journals = journals
         self._orphans = Orphans(self._recover)
         self.router = Router(journals, self._orphans.notice)
+        self.notices = Notices(journals.reader.relay)
         self._courier = Courier(journals, self.router, self._apply_here)
         self._current: dict[str, Session] = {}
         self._unclosed: set[Session] = set()
@@ -39,11 +47,19 @@ class Leases:
 
     async def open(self, session_id: str, wait_seconds: float) -> Session:
         pauses = _tasks.pauses(wait_seconds)
-        while (session := await self._try_open(session_id)) is None:
+        while (session := await self.try_open(session_id)) is None:
             if (pause := next(pauses, None)) is None:
                 raise LeaseHeldError.naming(session_id)
             await asyncio.sleep(pause)
         return session
+
+    async def send(self, session_id: str, send: queue.Send) -> None:
+        journals = self._journals
+        state = await self._state_to_change(session_id)
+        if not await queue.is_stored(journals, session_id, send):
+            queue.check_room(journals, session_id, state)
+            await self._courier.deliver(session_id, state, send)
+            await queue.is_stored(journals, session_id, send)  # Another may have had the id.
 
     async def answer(self, session_id: str, answer: Answer) -> GateResolved:
         journals = self._journals
@@ -77,7 +93,9 @@ class Leases:
         _ = self._journals.backend  # A read-only harness refuses before it reads.
         return await load_state(self._journals, session_id)
 
-    async def _try_open(self, session_id: str) -> Session | None:
+    async def try_open(self, session_id: str) -> Session | None:
+        """None if the lease is held."""
+
         async def undo(session: Session | None) -> None:
             if session is not None:
                 await session.aclose()
@@ -120,9 +138,11 @@ class Leases:
         self._unclosed.discard(session)
         if self._current.get(session.id) is session:
             del self._current[session.id]
+        if _may_need_a_worker(controller_of(session).state):
+            self.notices.post(session.id)
 
     async def _recover(self, session_id: str) -> None:
-        if session := await self._try_open(session_id):
+        if session := await self.try_open(session_id):
             await session.aclose()
 
     async def _apply_here(self, session_id: str, request: Request) -> bool:
@@ -131,7 +151,7 @@ class Leases:
             if session := self._current.get(session_id):
                 await inbox.apply(controller_of(session), request)
                 return True
-            if session := await self._try_open(session_id):
+            if session := await self.try_open(session_id):
                 async with session:
                     await inbox.apply(controller_of(session), request)
                 return True

@@ -107,7 +107,7 @@ def _condition(found: _Found) -> Condition:
         return "waiting"
     if found.state.mid_turn:
         return "running" if found.head.held else "stuck"
-    return "ready" if found.state.turns else "idle"
+    return "ready" if found.state.turns or found.state.queue else "idle"
 
 
 async def describe(journals: Journals, session_ids: Sequence[str]) -> list[SessionInfo]:
@@ -175,7 +175,7 @@ async def list_resumable(journals: Journals, session_id: str | None) -> list[Res
         ResumableTurn(session_id=found.session_id, turn_id=turn.id, loop_id=turn.loop_id)
         for found in await _pending(journals, session_id)
         for turn in found.state.roots()
-        # Recovery will pause a gated turn whose writer has died.
-        if turn.paused or (turn.gated and not found.head.held)
+        # Recovery will pause such a turn if its writer has died.
+        if turn.paused or (turn.outlives_its_code and not found.head.held)
         if all(is_overdue(gate, at) for gate in found.state.gates_under(turn.id))
     ]

@@ -28,7 +28,7 @@ async def take_over(control: Controller, inbox: Inbox) -> None:
 
     await control.ordered(decide)
     log.info("session %r: lease taken, epoch %d at seq %d", session_id, state.epoch, state.seq)
-    if state.turns or state.gates:
+    if not state.idle:
         inbox.check_inbox()
         if inbox.task is not None:
             await _tasks.result_of(inbox.task)

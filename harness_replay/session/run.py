@@ -15,6 +15,7 @@ from harness_replay.errors import (
     TurnInterruptedError,
     TurnPausedError,
     TurnStateError,
+    may_pass,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
@@ -24,7 +25,7 @@ from harness_replay.session import endings, gates, starts
 from harness_replay.session.answers import waiting_approvals
 from harness_replay.session.controller import Controller
 from harness_replay.session.current import tool_var
-from harness_replay.session.pausing import Work, WorkInFlight
+from harness_replay.session.pausing import Wait, Work, WorkInFlight
 from harness_replay.session.starts import Place
 from harness_replay.session.steps import Steps
 from harness_replay.session.turn_records import TurnRecords
@@ -32,7 +33,6 @@ from harness_replay.session.turn_records import TurnRecords
 if TYPE_CHECKING:
     from harness_replay.session.turn import Turn
 
-TURN_ERROR_TOPIC = "turn.error"
 _MAX_ERROR_CHARS = 10_000
 
 
@@ -51,6 +51,8 @@ class TurnRun:
     place: Place
     message: Message | None
     resumed: bool
+    by: str | None
+    context: dict[str, Any]
     records: TurnRecords
     steps: Steps
     # What the turn's own code holds.
@@ -132,6 +134,16 @@ class TurnRun:
         self.control.gates_changed.ring()
         return self.steps.leftovers(partial=True)
 
+    def pause_if_waiting(self) -> bool:
+        """Pause the turn if all that its code does is to wait for a person. Says if it did."""
+        if self.only_waits:
+            self._halt()
+        return self.pausing
+
+    @property
+    def only_waits(self) -> bool:
+        return self.in_flight.only_waits and self._refusal is None
+
     def _halt(self) -> None:
         if not self.pausing and self._on_stop is not None:
             self.pausing = True
@@ -158,9 +170,11 @@ class TurnRun:
 
     async def wait_for_answer(self, gate: ev.Gate) -> ev.GateResolved:
         control = self.control
-        while gate.id in control.state.gates:
-            self.check_running()
-            await control.gates_changed.wait()
+        wait = Wait(tool_var.get(), lambda: gate.id in control.state.gates)
+        with self.in_flight.waiting(wait):
+            while gate.id in control.state.gates:
+                self.check_running()
+                await control.gates_changed.wait()
         self.check_running()
         if (answer := self.records.answer_to(gate.id)) is None:
             raise GateNotOpenError(
@@ -185,6 +199,8 @@ class TurnRun:
             control.followers.pop(self, None)
             raise
         self.message, self.resumed, self.place = begun.message, begun.resumed, begun.place
+        self.by = self.parent.by if self.parent else begun.by
+        self.context = self.parent.context if self.parent else begun.context or {}
         turn_id = self.place.turn_id
         self.steps, self._refusal = Steps(control, self.records, self.place), None
         control.runs[turn_id] = self
@@ -226,10 +242,12 @@ class TurnRun:
         events += self.steps.leftovers(partial=error is not None)
         self._refusal = self._misuse("its block has been left")
         control.gates_changed.ring()
-        if isinstance(failure := error or unused, Exception):
-            events += self._failure(failure)
+        if self._is_worth_resuming(error):
+            events += endings.suspend(state, turn_id, "cancelled", with_root=True)
+        elif isinstance(failure := error or unused, Exception):
+            events += endings.fail(state, turn_id, type(failure).__name__, describe(failure))
         elif error is not None and not self.pausing:
-            events += endings.suspend(state, turn_id, "cancelled")
+            events += endings.suspend(state, turn_id, "cancelled", with_root=self.root.pausing)
         elif waiting:
             events += self._pause(approvals)
         else:
@@ -255,13 +273,11 @@ class TurnRun:
             session_id=self.control.session_id,
         )
 
-    def _failure(self, error: Exception) -> list[Event]:
-        loop_id, turn_id, _ = self.place
-        detail = ev.InternalNote(
-            loop_id=loop_id, turn_id=turn_id, topic=TURN_ERROR_TOPIC, data=describe(error)
-        )
-        failed = ev.TurnFailed(loop_id=loop_id, turn_id=turn_id, error=type(error).__name__)
-        return [detail, *endings.finish(self.control.state, turn_id, failed)]
+    def _is_worth_resuming(self, error: BaseException | None) -> bool:
+        """Trouble that may pass costs a turn no more than a kill would."""
+        turns = self.control.state.turns
+        own, root = turns.get(self.place.turn_id), turns.get(self.root.place.turn_id)
+        return bool(own and root and (own.gated or root.resumable)) and may_pass(error)
 
     def _pause(self, approvals: list[ev.Gate]) -> list[Event]:
         """Code that read an approval and went on to pause need not read it again."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from harness_replay import _tasks
-from harness_replay._ids import Id, checked_id, id_text, new_id, optional_id
+from harness_replay._ids import Id, check_type, checked_id, id_text, new_id, optional_id
 from harness_replay._tasks import log
 from harness_replay.errors import HarnessError
 from harness_replay.events import types as ev
@@ -26,6 +26,7 @@ from harness_replay.live.router import Router
 from harness_replay.session import endings, gates, inbox, keys, recovery, starts, tools
 from harness_replay.session.answering import Answer, optional_text
 from harness_replay.session.controller import Controller
+from harness_replay.session.origins import Origin
 from harness_replay.session.run import TurnRun
 from harness_replay.session.turn import Turn
 
@@ -95,8 +96,17 @@ class Session:
         retry_of: Id | None = None,
         abandon: bool = False,
         events: Sequence[Event] = (),
+        resumable: bool = False,
+        by: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        agent: str | None = None,
     ) -> Turn:
-        """A new turn, which starts when it is entered. `events` are stored with its start."""
+        """A new turn, which starts when it is entered. `events` are stored with its start.
+
+        A crash or a cancellation pauses a `resumable` turn, and a worker named `agent` goes on
+        with it. `by`, `context` and `agent` are as in `Harness.send`; a retry inherits them.
+        """
+        check_type(resumable, bool, "resumable")
         start = partial(
             starts.new_turn,
             self._control,
@@ -106,6 +116,8 @@ class Session:
             optional_id(retry_of),
             abandon,
             tuple(events),
+            Origin.checked(self._control.encoder, by, context, agent),
+            bool(resumable),
         )
         return Turn(TurnRun(self._control, start))
 
@@ -174,7 +186,7 @@ class Session:
         return await self._control.in_order(lambda: gates.ask_again(self._control, name))
 
     async def interrupt(self, turn_id: Id | None = None, *, by: str | None = None) -> bool:
-        """End one open turn, or all. False if none was open. If cancelled, it still happens."""
+        """End one open or queued turn, or all. False if none was. If cancelled, it happens."""
         wanted, by = optional_id(turn_id), optional_text(by, "by")
         control = self._control
 

@@ -1,10 +1,11 @@
-"""The three ways into a turn: a new one, a paused one, and a sub-agent's.
+"""The ways into a turn: a new one, a queued one, a paused one, and a sub-agent's.
 
 Each is part of a decision, and gives the events that its caller commits.
 """
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,14 +16,14 @@ from harness_replay.errors import (
     TurnExistsError,
     TurnInProgressError,
     TurnPausedError,
-    TurnStateError,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
 from harness_replay.journal.records import CommandRecord, Record
-from harness_replay.session import endings, keys
+from harness_replay.session import endings, keys, origins
 from harness_replay.session.controller import Controller
+from harness_replay.session.origins import Origin
 
 
 class Place(NamedTuple):
@@ -37,6 +38,9 @@ class Start(NamedTuple):
     message: Message | None
     resumed: bool
     events: Sequence[Event | Record]
+    # A sub-agent has those of its parent.
+    by: str | None = None
+    context: dict[str, Any] | None = None
 
 
 def as_message(prompt: str | Message | None) -> Message | None:
@@ -61,14 +65,14 @@ async def find_start(control: Controller, turn_id: str) -> ev.TurnStarted | None
     return await control.journals.find_event(control.session_id, event_id, ev.TurnStarted)
 
 
+async def _required_start(control: Controller, turn_id: str) -> ev.TurnStarted:
+    if (started := await find_start(control, turn_id)) is None:
+        raise origins.no_such_turn(control.session_id, turn_id)
+    return started
+
+
 async def keys_owner(control: Controller, turn_id: str) -> str:
-    started = await find_start(control, turn_id)
-    if started is None:
-        raise TurnStateError(
-            f"session {control.session_id!r} has no turn {turn_id!r}; check the id",
-            session_id=control.session_id,
-        )
-    return started.keys_of or turn_id
+    return (await _required_start(control, turn_id)).keys_of or turn_id
 
 
 def _clear_the_loop(control: Controller, loop_id: str, *, abandon: bool) -> list[Event]:
@@ -98,12 +102,53 @@ async def new_turn(
     retry_of: str | None,
     abandon: bool,
     events: Sequence[Event],
+    origin: Origin,
+    resumable: bool,
 ) -> Start:
-    if await find_start(control, turn_id):
+    journals, session_id = control.journals, control.session_id
+    if await origins.is_known(journals, session_id, turn_id):
         raise TurnExistsError(
             f"turn {turn_id!r} was started before; a new turn needs a new id",
-            session_id=control.session_id,
+            session_id=session_id,
         )
+    if retry_of is not None:
+        retried = await _required_start(control, retry_of)
+        origin = await origins.inherited(journals, session_id, origin, retried)
+    start = await _first_start(control, turn_id, loop_id, message, retry_of, origin, resumable)
+    batch: list[Event | Record] = [
+        *_clear_the_loop(control, loop_id, abandon=abandon),
+        CommandRecord(new_id(), "Prompt", {"turn_id": turn_id, "loop_id": loop_id}),
+        *start.events,
+        *origins.context_notes(turn_id, loop_id, origin.context),
+        *stamped(events, loop_id, turn_id),
+    ]
+    return start._replace(events=batch)
+
+
+async def queued_turn(control: Controller, turn_id: str, resumable: bool) -> Start:
+    journals, session_id = control.journals, control.session_id
+    queued = await journals.find_event(session_id, keys.turn_queued(turn_id), ev.TurnQueued)
+    context = await origins.find_context(journals, session_id, turn_id)
+    head = control.state.next_in_queue()
+    if queued is None or head is None or head.id != turn_id:
+        raise NothingToResumeError(
+            f"turn {turn_id!r} is not next in the queue", session_id=session_id
+        )
+    origin = Origin(queued.by, context, queued.agent)
+    return await _first_start(
+        control, turn_id, queued.loop_id, queued.message, queued.retry_of, origin, resumable
+    )
+
+
+async def _first_start(
+    control: Controller,
+    turn_id: str,
+    loop_id: str | None,
+    message: Message | None,
+    retry_of: str | None,
+    origin: Origin,
+    resumable: bool,
+) -> Start:
     started = control.encoder.copy(
         ev.TurnStarted(
             event_id=keys.turn_started(turn_id),
@@ -112,16 +157,14 @@ async def new_turn(
             message=message,
             retry_of=retry_of,
             keys_of=None if retry_of is None else await keys_owner(control, retry_of),
+            by=origin.by,
+            agent=origin.agent,
+            resumable=resumable,
         )
     )
-    batch: list[Event | Record] = [
-        *_clear_the_loop(control, loop_id, abandon=abandon),
-        CommandRecord(new_id(), "Prompt", {"turn_id": turn_id, "loop_id": loop_id}),
-        started,
-        *stamped(events, loop_id, turn_id),
-    ]
     place = Place(loop_id, turn_id, started.keys_of or turn_id)
-    return Start(place, started.message, resumed=False, events=batch)
+    context = copy.deepcopy(origin.context)
+    return Start(place, started.message, False, [started], started.by, context)
 
 
 async def resumed_turn(control: Controller, turn_id: str | None) -> Start:
@@ -141,6 +184,8 @@ async def resumed_turn(control: Controller, turn_id: str | None) -> Start:
         started.message if started else None,
         resumed=True,
         events=[ev.TurnResumed(loop_id=turn.loop_id, turn_id=turn.id)],
+        by=started.by if started else None,
+        context=await origins.find_context(control.journals, control.session_id, turn.id),
     )
 
 

@@ -68,6 +68,19 @@ class Turn:
         return self._run.resumed
 
     @property
+    def by(self) -> str | None:
+        """Who sent the turn's prompt, if that was given. It is public."""
+        return self._run.by
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """What the sender passed as `context`, as JSON holds it. No public view shows it.
+
+        It is the same after a restart and in a sub-agent. Changes to it are not stored.
+        """
+        return self._run.context
+
+    @property
     def session_id(self) -> str:
         """The id of the session that the turn belongs to."""
         return self._run.control.session_id
@@ -135,6 +148,7 @@ class Turn:
         if not isinstance(text, str):
             raise TypeError(f"a delta must be text, not {type(text).__name__}")
         self._run.steps.delta(text, channel)
+        self._run.in_flight.streamed()
 
     async def step(
         self,
@@ -150,6 +164,7 @@ class Turn:
         """
         self._run.check_running()
         key = None if key is None else keys.checked_key(key)
+        self._run.in_flight.stopped_streaming()
         return await self._run.steps.store(content, key, events)
 
     def set_output(self, value: object) -> None:

@@ -139,6 +139,9 @@ class FileBackend:
     async def unsettled_ids(self) -> list[str]:
         return await self._run(self._idle_marks.unsettled_ids)
 
+    async def active_ids(self, seconds: float) -> list[str]:
+        return await self.unsettled_ids()
+
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:

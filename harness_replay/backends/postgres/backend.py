@@ -207,6 +207,9 @@ class PostgresBackend:
     async def unsettled_ids(self) -> list[str]:
         return [row[0] for row in await self._database.fetch(_UNSETTLED_IDS)]
 
+    async def active_ids(self, seconds: float) -> list[str]:
+        return await self.unsettled_ids()
+
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:

@@ -1,0 +1,1 @@
+"""Running turns in the background, with no HTTP in it."""

@@ -1,0 +1,105 @@
+"""Stopping a worker, and going on with its turns."""
+
+import asyncio
+
+import pytest
+
+import harness_replay as hr
+from tests.worker.shop import WHOLE_REFUND, approve, statuses, texts, until
+
+
+@pytest.mark.parametrize("running", WHOLE_REFUND[:-1])
+async def test_a_closing_worker_finishes_the_running_call_and_begins_no_other(
+    harness, shop, running
+):
+    finish = shop.hold(running)
+    turn_id = await harness.send("chat", "refund", by="ada", context={"tenant": 7})
+    later = await harness.send("chat", "hi")
+    approving = asyncio.create_task(approve(harness, turn_id))
+    async with hr.Worker(harness, shop) as worker:
+        await shop.reached[running].wait()
+        closing = asyncio.create_task(worker.aclose())
+        await asyncio.sleep(0.01)
+        finish.set()
+        await closing
+    assert (shop.calls[-1], await statuses(harness)) == (running, ["paused", "queued"])
+    async with hr.Worker(harness, shop):
+        await approving
+        await harness.wait("chat", later)
+    assert shop.calls == [*WHOLE_REFUND, "model 0"]
+    assert shop.seen[:2] == [("refund", "ada", {"tenant": 7})] * 2
+
+
+async def test_a_model_call_that_outlasts_the_drain_is_made_again_and_shown_once(harness, shop):
+    finish = shop.hold("model 0")
+    async with hr.Worker(harness, shop, drain_seconds=0.01):
+        turn_id = await harness.send("chat", "hi")
+        await shop.reached["model 0"].wait()
+    finish.set()
+    async with hr.Worker(harness, shop):
+        assert (await harness.wait("chat", turn_id)).status == "done"
+    assert (shop.calls, await texts(harness)) == (["model 0"] * 2, ["hi", "Step 0."])
+
+
+@pytest.mark.parametrize("policy", ["once", "repeatable"])
+async def test_a_drain_stops_inside_a_tool_only_if_that_can_be_called_again(memory, shop, policy):
+    finish = shop.hold("first")
+
+    async def agent(turn):
+        async def delegate():
+            async with turn.subagent("helper", "help") as helper:
+                for name in ("first", "second"):
+                    await helper.once(name, shop._call, name)
+
+        await getattr(turn, policy)("delegate", delegate)
+        await turn.once("third", shop._call, "third")
+
+    async with hr.Worker(memory, agent):
+        turn_id = await memory.send("chat", "hi")
+        await shop.reached["first"].wait()
+        asyncio.get_running_loop().call_later(0.01, finish.set)
+    stopped = (["first", "second"], "done") if policy == "once" else (["first"], "paused")
+    assert (shop.calls, (await statuses(memory))[1]) == stopped
+    async with hr.Worker(memory, agent):
+        turn = await memory.wait("chat", turn_id)
+    assert (shop.calls, await statuses(memory)) == (["first", "second", "third"], ["done"] * 2)
+    assert [call.state for call in turn.tool_calls] == ["done"] * 2
+
+
+async def test_a_worker_goes_on_with_a_resumable_turn_that_was_run_by_hand(harness, shop):
+    async def by_hand():
+        async with (
+            harness.session("chat") as session,
+            session.turn("hi", turn_id="t", resumable=True, by="ada", context={"n": 1}) as turn,
+        ):
+            await shop(turn)
+
+    finish, task = shop.hold("model 0"), asyncio.create_task(by_hand())
+    await shop.reached["model 0"].wait()
+    task.cancel()
+    await until(harness, hr.TurnPaused)
+    finish.set()
+    async with hr.Worker(harness, shop):
+        assert (await harness.wait("chat", "t")).status == "done"
+    assert shop.seen == [("hi", "ada", {"n": 1})] * 2
+
+
+async def test_each_worker_takes_only_its_own_turns_and_the_order_holds(memory):
+    ran = []
+
+    def agent(name):
+        async def run(turn):
+            ran.append((name, turn.prompt))
+
+        return run
+
+    async with (
+        hr.Worker(memory, agent("billing"), name="billing"),
+        hr.Worker(memory, agent("plain"), takes=lambda turn: turn.session_id == "chat"),
+    ):
+        await memory.send("batch", "left alone")
+        for prompt, name in [("a", "billing"), ("b", None), ("c", "billing")]:
+            last = await memory.send("chat", prompt, agent=name)
+        await memory.wait("chat", last)
+    assert ran == [("billing", "a"), ("plain", "b"), ("billing", "c")]
+    assert await statuses(memory, "batch") == ["queued"]
