@@ -39,12 +39,11 @@ class Chooser:
 
     def choose(self, session_id: str, state: OpenTurns, at: datetime) -> Choice | None:
         """For a session in which no code runs. None if nothing in it is for this worker."""
-        if state.mid_turn:
+        ours = [turn for turn in state.roots() if self._is_ours(session_id, turn)]
+        if not all(turn.paused for turn in ours):
             return Choice("recover")
         choices = [
-            self._for_paused(state, turn, at)
-            for turn in state.roots()
-            if turn.pause_reason != "forked" and self._is_ours(session_id, turn)
+            self._for_paused(state, turn, at) for turn in ours if turn.pause_reason != "forked"
         ]
         if (queued := state.next_in_queue()) and self._is_ours(session_id, queued):
             choices.append(Choice("start", queued.id))
