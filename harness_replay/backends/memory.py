@@ -199,6 +199,14 @@ class MemoryBackend:
         self._deleted.add(session_id)
         return True
 
+    def rewind(self, session_id: str, checkpoint: Checkpoint) -> None:
+        """Drop the records after a checkpoint, as a re-run does in a store of its own."""
+        journal = self._journals[session_id]
+        while journal.tip > checkpoint.seq:
+            journal.size_bytes -= len(journal.lines.pop())
+            journal.seqs.popitem()
+        journal.checkpoint = checkpoint
+
     async def sweep(self) -> None:
         pass
 

@@ -45,6 +45,8 @@ class ModelCallNote(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The exception's class and text, if the attempt failed or was cut off.
     error: str | None = None
     cut_off: bool = False
+    # More of the exception, for a re-run to raise it again.
+    raised: Any = None
     # The request's difference from that of the note `base`, or from nothing; see `request_diff`.
     request: Any = msgspec.UNSET
     base: tuple[int, int] | None = None

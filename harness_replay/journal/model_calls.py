@@ -1,7 +1,7 @@
 """Reading model calls back, and rebuilding their requests from the stored differences."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ from harness_replay.events.request_diff import (
     references_in,
 )
 from harness_replay.journal.backwards import Windows, snapshot_through
-from harness_replay.journal.records import EventRecord, Unfetched
+from harness_replay.journal.records import EventRecord, RecordDelivery, Unfetched
 from harness_replay.journal.store import Journals
 from harness_replay.limits import MAX_SEQ
 
@@ -32,6 +32,9 @@ _KEPT_REQUESTS = 64
 # A chain of differences leads backwards, so the records before a missing one are read with it.
 _WINDOW_RECORDS = 64
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
+
+# Takes a seq and a count. Gives that record, after those of so many before it that are at hand.
+ReadThrough = Callable[[int, int], Awaitable[Iterable[RecordDelivery]]]
 
 
 class Rebuilt(NamedTuple):
@@ -47,8 +50,8 @@ class Rebuilt(NamedTuple):
 class RequestReader:
     """Rebuilds one session's requests. What it has not been given or has dropped, it reads."""
 
-    def __init__(self, journals: Journals, session_id: str) -> None:
-        self._journals = journals
+    def __init__(self, session_id: str, read: ReadThrough) -> None:
+        self._read = read
         self._session_id = session_id
         # Recent events that a request may refer to. The one that was used last comes last.
         self.events: OrderedDict[Reference, Event] = OrderedDict()
@@ -95,25 +98,15 @@ class RequestReader:
 
     async def _event(self, wanted: Reference, note: Reference) -> Event:
         if wanted not in self.events and wanted.seq > 0:
-            await self._read_through(min(wanted.seq, note.seq))
+            for record, seq in await self._read(min(wanted.seq, note.seq), _WINDOW_RECORDS):
+                if type(record) is EventRecord:
+                    self.add(record.event, seq)
         # A salvage gives the records after a hole other seqs.
         moved = (at for at in self.events if at.check == wanted.check)
         if (found := wanted if wanted in self.events else next(moved, None)) is None:
             raise self._unreadable(note, f"the record that it needs from seq {wanted.seq} is gone")
         self.events.move_to_end(found)
         return self.events[found]
-
-    async def _read_through(self, last: int) -> None:
-        journals, session_id = self._journals, self._session_id
-        snapshot = await snapshot_through(journals, session_id, last)
-        windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last)
-        for found in await windows.take(_WINDOW_RECORDS):
-            if isinstance(found, Unfetched):
-                if found.seq != last:
-                    continue
-                found = await journals.record_at(session_id, last, snapshot)
-            if type(found.record) is EventRecord:
-                self.add(found.record.event, found.seq)
 
     def _unreadable(self, note: Reference, why: str) -> ReplayDecodeError:
         return ReplayDecodeError(
@@ -122,6 +115,18 @@ class RequestReader:
             session_id=self._session_id,
             seq=note.seq,
         )
+
+
+def stored_requests(journals: Journals, session_id: str) -> RequestReader:
+    async def read(last: int, count: int) -> list[RecordDelivery]:
+        snapshot = await snapshot_through(journals, session_id, last)
+        windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last)
+        *earlier, wanted = await windows.take(count)
+        if isinstance(wanted, Unfetched):
+            wanted = await journals.record_at(session_id, last, snapshot)
+        return [*(found for found in earlier if isinstance(found, RecordDelivery)), wanted]
+
+    return RequestReader(session_id, read)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,7 +170,7 @@ class ModelCallCursor:
         self, journals: Journals, session_id: str, first: int, last: int = MAX_SEQ
     ) -> None:
         self._records = journals.records(session_id, first, last)
-        self._requests = RequestReader(journals, session_id)
+        self._requests = stored_requests(journals, session_id)
         self._previous: Event | None = None
         self._pending: tuple[Event, int, ModelCallNote] | None = None
 

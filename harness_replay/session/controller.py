@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
@@ -29,6 +29,9 @@ from harness_replay.session import keys
 from harness_replay.session.histories import Histories
 from harness_replay.session.requests import RequestLog
 
+if TYPE_CHECKING:
+    from harness_replay.session.keyed import Finished, KeyedWork
+
 T = TypeVar("T")
 
 
@@ -39,6 +42,27 @@ class TurnCode(Protocol):
 
     def stop(self, error: HarnessError) -> list[Event]:
         """Refuse its further calls with this error. Gives the step that keeps its partial text."""
+
+
+class StandIn(Protocol):
+    """What takes the place of models, tools and people in a re-run."""
+
+    async def begin(self, work: "KeyedWork[T]") -> "Finished[T] | None":
+        """Finish or fail work that has just started. None leaves it to its caller."""
+
+    async def finishing(self, work: "KeyedWork[Any]", result: Any) -> Any:
+        """Gives the result to store."""
+
+    async def failing(self, work: "KeyedWork[Any]", error: Exception) -> None: ...
+
+    def abandoning(self, work: "KeyedWork[Any]") -> None: ...
+
+    async def open_gate(
+        self, gate: ev.Gate, store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]]
+    ) -> ev.Gate:
+        """Await `store` with the gate's answer, or with None to leave it open."""
+
+    async def wait_for_answer(self, gate: ev.Gate) -> None: ...
 
 
 class Controller:
@@ -70,6 +94,7 @@ class Controller:
         # Rings when a gate opens or closes, and when the session ends.
         self.gates_changed = _tasks.Doorbell()
         self.closing = False
+        self.stand_in: StandIn | None = None
         self._router = router
         self._on_failure = on_failure
         self._order = asyncio.Lock()

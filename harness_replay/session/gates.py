@@ -103,9 +103,15 @@ async def find_prepared(
 
 
 async def open_gate(
-    control: Controller, record: GatePreparedRecord, known: GatePreparedRecord | None
+    control: Controller,
+    record: GatePreparedRecord,
+    known: GatePreparedRecord | None,
+    answer: ev.GateResolved | None = None,
 ) -> GatePreparedRecord:
-    """A decision. `known` is the gate that has the key already, which then stands."""
+    """A decision. `known` is the gate that has the key already, which then stands.
+
+    A re-run has the `answer` beforehand.
+    """
     gate = record.gate
     if known is not None:
         # A deploy may add `arguments=` to a question that is waiting already.
@@ -118,8 +124,8 @@ async def open_gate(
         return known
     opened = ev.GateOpened(loop_id=gate.loop_id, turn_id=gate.turn_id, gate=gate)
     allowed = control.state.always_allowed
-    answered = []
-    if gate.remember_as is not None and gate.remember_as in allowed:
+    answered = [] if answer is None else [answer]
+    if not answered and gate.remember_as is not None and gate.remember_as in allowed:
         answered = [standing_approval(gate, allowed[gate.remember_as])]
     await control.commit([record, opened, *answered])
     return record

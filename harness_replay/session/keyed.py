@@ -1,7 +1,8 @@
 """The one primitive under `once`, `repeatable` and `model`: work that a key names.
 
 Work is begun, and then it finishes, fails or is abandoned. Beginning looks at what the key has
-stored, and the policy says what an earlier attempt that gave no result means for this one.
+stored, and the policy says what an earlier attempt that gave no result means for this one. In a
+re-run the policy is a third one: the session's `StandIn` answers from a recording.
 """
 
 import inspect
@@ -29,7 +30,10 @@ class KeyedWork(Generic[T]):
         self.run = run
         self.key = key
         self.policy = policy
+        self.record_id = record_id
         self.outer = tool_var.get()
+        if self.outer is not None:
+            self.outer.inner[record_id] = None
         self._lock = run.lock_of(record_id)
         self._holds_key = False
 
@@ -51,6 +55,8 @@ class KeyedWork(Generic[T]):
             self.run.in_flight.begin(self)
             await self._store_start()
             self.run.check_running()
+            if (stand_in := self.run.control.stand_in) is not None:
+                return await stand_in.begin(self)
         except BaseException:
             self.abandon()
             raise
@@ -61,6 +67,8 @@ class KeyedWork(Generic[T]):
         try:
             if self._must_wait():
                 await self.park()
+            if (stand_in := self.run.control.stand_in) is not None:
+                result = await stand_in.finishing(self, result)
             stored = await self._store_result(result)
         except BaseException:
             self.abandon()
@@ -70,6 +78,8 @@ class KeyedWork(Generic[T]):
 
     async def fail(self, error: Exception) -> None:
         try:
+            if (stand_in := self.run.control.stand_in) is not None:
+                await stand_in.failing(self, error)
             await self._store_failure(error)
         except BaseException:
             self.abandon()
@@ -87,6 +97,8 @@ class KeyedWork(Generic[T]):
         """Nobody will learn from this attempt how it ended. It changes no stored outcome."""
         if self._holds_key:
             self._holds_key = False
+            if (stand_in := self.run.control.stand_in) is not None:
+                stand_in.abandoning(self)
             # After every decision that this attempt has queued, and before the key's next use.
             stored = _tasks.start(self.run.control.ordered(self._store_abandonment))
             stored.add_done_callback(lambda _: self._lock.release())

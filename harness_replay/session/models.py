@@ -14,8 +14,9 @@ from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, ModelReply
 from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
+from harness_replay.session.raised import describe, details_of
 from harness_replay.session.requests import StoredRequest
-from harness_replay.session.run import TurnRun, describe
+from harness_replay.session.run import TurnRun
 from harness_replay.session.starts import stamped
 from harness_replay.session.steps import OpenStep
 
@@ -94,7 +95,8 @@ class ModelWork(KeyedWork[Message]):
 
     async def _store_failure(self, error: Exception) -> None:
         if (step := self._end(failed=True)) is not None:
-            await self.run.control.commit([self._note(step, error=describe(error))])
+            note = self._note(step, error=describe(error), raised=details_of(error))
+            await self.run.control.commit([note])
 
     async def _store_abandonment(self) -> None:
         if (step := self._end(failed=True)) is not None:

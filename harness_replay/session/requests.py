@@ -25,7 +25,7 @@ from harness_replay.events.request_diff import (
 from harness_replay.journal.backwards import newest_first
 from harness_replay.journal.credentials import without_credentials
 from harness_replay.journal.encoding import CODEC_ERRORS, Encoder, nests_deeper
-from harness_replay.journal.model_calls import Rebuilt, RequestReader
+from harness_replay.journal.model_calls import Rebuilt, RequestReader, stored_requests
 from harness_replay.journal.records import EventRecord, RecordDelivery
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
@@ -84,7 +84,13 @@ class _HeldValues:
 class RequestLog:
     """One writer's knowledge of the requests so far. It reads nothing until it is first used."""
 
-    def __init__(self, journals: Journals, session_id: str, state: SessionState) -> None:
+    def __init__(
+        self,
+        journals: Journals,
+        session_id: str,
+        state: SessionState,
+        reader: RequestReader | None = None,
+    ) -> None:
         self._journals = journals
         self._session_id = session_id
         self._state = state
@@ -92,14 +98,14 @@ class RequestLog:
         whole = max(MAX_REQUEST_BYTES, journals.limits.record_bytes)
         limits = msgspec.structs.replace(journals.limits, record_bytes=whole)
         self._encoder = Encoder(journals.registry, limits, session_id)
-        self._reader = RequestReader(journals, session_id)
+        self._reader = reader or stored_requests(journals, session_id)
         self._held = _HeldValues(self._reader)
         # The notes that hold a request, oldest first.
         self._in_loop: dict[str | None, deque[Reference]] = {}
         self._anywhere: deque[Reference] = deque(maxlen=_BASES_ELSEWHERE)
         # Loops whose earlier calls have been looked for.
         self._known_loops: set[str | None] = set()
-        self._following = False
+        self._following = state.seq == 0
         self._looking_back = asyncio.Lock()
 
     def committed(self, records: Sequence[RecordDelivery]) -> None:

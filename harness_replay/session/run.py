@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -26,6 +27,7 @@ from harness_replay.session.answers import waiting_approvals
 from harness_replay.session.controller import Controller
 from harness_replay.session.current import tool_var
 from harness_replay.session.pausing import Wait, Work, WorkInFlight
+from harness_replay.session.raised import describe
 from harness_replay.session.starts import Place
 from harness_replay.session.steps import Steps
 from harness_replay.session.turn_records import TurnRecords
@@ -33,12 +35,6 @@ from harness_replay.session.turn_records import TurnRecords
 if TYPE_CHECKING:
     from harness_replay.session.turn import Turn
 
-_MAX_ERROR_CHARS = 10_000
-
-
-def describe(error: BaseException) -> str:
-    """An exception as it is stored: its class and its text."""
-    return f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARS]
 
 
 def interrupted_error(control: Controller, turn_id: str) -> TurnInterruptedError:
@@ -116,7 +112,9 @@ class TurnRun:
             raise
         self._on_stop = on_stop
         if self.parent is not None:
-            self.parent.subagents.append((self.place.turn_id, tool_var.get()))
+            self.parent.subagents.append((self.place.turn_id, tool := tool_var.get()))
+            if tool is not None:
+                tool.inner[self.place.turn_id] = None
 
     async def leave(self, error: BaseException | None) -> HarnessError | None:
         """Store how the turn ended, even if this is cancelled.
@@ -156,12 +154,21 @@ class TurnRun:
         )
 
     async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
+        if (tool := tool_var.get()) is not None:
+            tool.inner[record.gate.id] = None
+        if (stand_in := self.control.stand_in) is None or record.gate.key in self.gates:
+            return await self._store_gate(record, None)
+        return await stand_in.open_gate(record.gate, partial(self._store_gate, record))
+
+    async def _store_gate(
+        self, record: GatePreparedRecord, answer: ev.GateResolved | None
+    ) -> ev.Gate:
         control = self.control
 
         async def decide() -> ev.Gate:
             self.check_not_stopped()
             known = self.gates.get(record.gate.key)
-            gate = (await gates.open_gate(control, record, known)).gate
+            gate = (await gates.open_gate(control, record, known, answer)).gate
             if known is None or gate.id in control.state.gates:
                 control.unseen_gates.add(gate.id)
             return gate
@@ -170,6 +177,8 @@ class TurnRun:
 
     async def wait_for_answer(self, gate: ev.Gate) -> ev.GateResolved:
         control = self.control
+        if control.stand_in is not None:
+            await control.stand_in.wait_for_answer(gate)
         wait = Wait(tool_var.get(), lambda: gate.id in control.state.gates)
         with self.in_flight.waiting(wait):
             while gate.id in control.state.gates:

@@ -25,7 +25,8 @@ from harness_replay.session import keys
 from harness_replay.session.controller import Controller
 from harness_replay.session.current import tool_var, turn_var
 from harness_replay.session.keyed import Finished, KeyedWork, Policy
-from harness_replay.session.run import TurnRun, describe
+from harness_replay.session.raised import Raised, describe, details_of
+from harness_replay.session.run import TurnRun
 
 # These topics, and the fields of their notes, are part of the stored format.
 ARGUMENTS_TOPIC = "tool.arguments"
@@ -64,8 +65,11 @@ class ToolNotes:
             return await self._outcome_under(self.outcome_id) or outcome
         return outcome
 
-    def ending(self, started: ev.ToolStarted, outcome: ToolOutcome, *, lasts: bool) -> list[Event]:
+    def ending(
+        self, started: ev.ToolStarted, outcome: ToolOutcome, *, lasts: bool, **for_reruns: object
+    ) -> list[Event]:
         data = {"key": self._key, "result": outcome.result, "error": outcome.error}
+        data |= {name: value for name, value in for_reruns.items() if value}
         note = ev.InternalNote(
             event_id=self.outcome_id if lasts else new_id(),
             loop_id=started.loop_id,
@@ -115,6 +119,8 @@ class ToolWork(KeyedWork[Any]):
         )
         self._result_type = result_type
         self._is_new = True
+        # The ids of the keyed work, the gates and the sub-agents that the tool's own code began.
+        self.inner: dict[str, None] = {}
         self.checks_arguments = True
         # The exception's class and text, once `begin` has found that an earlier attempt raised.
         self.earlier_error: str | None = None
@@ -164,11 +170,7 @@ class ToolWork(KeyedWork[Any]):
                 session_id=session_id,
             )
         if (outcome := await self._notes.outcome()) is None:
-            return OutcomeUnknownError(
-                f"{what} started and its outcome is unknown, so it is not called again; "
-                "find out what happened and record it with session.settle()",
-                session_id=session_id,
-            )
+            return self.unknown_error()
         if outcome.unstored:
             return self._not_stored(outcome)
         if outcome.error is not None:
@@ -202,18 +204,22 @@ class ToolWork(KeyedWork[Any]):
             body = self.run.control.encoder.result(result)
             await self._store(ToolOutcome(msgspec.Raw(body)))
         except InvalidEventError as refusal:
-            outcome = ToolOutcome(error=describe(refusal), unstored=True)
-            await self._store(outcome)
-            raise self._not_stored(outcome) from refusal
+            raise await self.store_without_result(describe(refusal)) from refusal
         return self._decoded(body)
 
-    async def _store_failure(self, error: Exception) -> None:
-        await self._store(ToolOutcome(error=describe(error)))
+    async def store_without_result(self, why: str) -> ResultNotStoredError:
+        await self._store(outcome := ToolOutcome(error=why, unstored=True))
+        return self._not_stored(outcome)
 
-    async def _store(self, outcome: ToolOutcome) -> None:
+    async def _store_failure(self, error: Exception) -> None:
+        await self._store(ToolOutcome(error=describe(error)), details_of(error))
+
+    async def _store(self, outcome: ToolOutcome, raised: Raised | None = None) -> None:
         control = self.run.control
         lasts = outcome.error is None or self.policy == "at most once"
-        events = self._notes.ending(self.started, outcome, lasts=lasts)
+        events = self._notes.ending(
+            self.started, outcome, lasts=lasts, raised=raised, inner=list(self.inner)
+        )
         await control.in_order(lambda: control.commit(events))
 
     async def _store_abandonment(self) -> None:
@@ -224,6 +230,13 @@ class ToolWork(KeyedWork[Any]):
         if is_ours and turn is not None and self.key in turn.running_tools:
             put_off = self.policy == "repeatable" and self.run.root.pausing
             await control.commit([_finished(self.started, "unknown", put_off=put_off)])
+
+    def unknown_error(self) -> OutcomeUnknownError:
+        return OutcomeUnknownError(
+            f"the tool with key {self.key!r} started and its outcome is unknown, so it is not "
+            "called again; find out what happened and record it with session.settle()",
+            session_id=self.run.control.session_id,
+        )
 
     def _not_stored(self, outcome: ToolOutcome) -> ResultNotStoredError:
         return ResultNotStoredError(

@@ -1,8 +1,9 @@
 """A whole session, held in memory for tests to look at."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
-from typing import BinaryIO, Literal, NamedTuple, Self
+from typing import BinaryIO, Literal, Self
 
 from harness_replay._ids import Id, checked_seq, session_id_text
 from harness_replay._tasks import Opening
@@ -14,6 +15,10 @@ from harness_replay.journal.records import EventRecord, StoredRecord
 from harness_replay.limits import Limits
 from harness_replay.operations import import_session
 from harness_replay.operations.source import native_backend, not_found
+from harness_replay.testing.accepting import export_with_requests
+from harness_replay.testing.differences import Comparer, Difference, Normalize
+from harness_replay.testing.recorded import Contents
+from harness_replay.testing.rerun import Agent, Rerun, RerunResult
 from harness_replay.testing.playback import Playback, start_player
 from harness_replay.testing.script import script_of
 
@@ -29,9 +34,8 @@ class Recording:
             for stored in records
             if isinstance(stored.record, EventRecord) and stored.record.event.visibility == "public"
         )
-        self._records = records
-        self._classes = journals_of(source).registry.classes
-        self._limits = journals_of(source).limits
+        journals = journals_of(source)
+        self._contents = Contents(session_id, records, journals.registry.classes, journals.limits)
 
     @classmethod
     async def load(
@@ -71,24 +75,69 @@ class Recording:
     def play(self, harness: Harness, *, tokens: bool = True) -> Opening[Playback]:
         """Start a new session with this one's id, to which `Playback.advance` adds its records."""
         journals_of(harness)  # Refuses anything but a harness.
-        script = script_of(self._records, tokens=tokens)
+        script = script_of(self._contents.records, tokens=tokens)
 
         async def start() -> Playback:
             return Playback(await start_player(harness, self.session_id, script))
 
         return Opening(start)
 
+    async def rerun(
+        self,
+        agent: Agent,
+        *,
+        ignore: Iterable[str] = (),
+        mask: Iterable[str | re.Pattern[str]] = (),
+        normalize: Normalize | None = None,
+        run_tools: Iterable[str] = (),
+        all_differences: bool = False,
+    ) -> RerunResult:
+        """Await `agent(turn)` for each recorded turn, in memory, with no model and no tool.
 
-class Contents(NamedTuple):
-    """What it takes to play a recording in a harness like the one that it came from."""
+        Replies, results, failures and answers come from the recording. A request, an argument or
+        a question that differs from it, or a missing or an extra call, raises `DivergenceError`.
 
-    records: list[StoredRecord]
-    classes: Iterable[type[Event]]
-    limits: Limits
+        `ignore` lists paths to leave out, in which `*` stands for any text. Text that a regular
+        expression in `mask` matches is no difference, and nor are values that
+        `normalize(path, value)` makes equal. The tools that `run_tools` names run for real, and
+        their results are compared. Cancelling this changes nothing.
+        """
+        rerun = Rerun(contents_of(self), agent, Comparer(ignore, mask, normalize), run_tools)
+        await rerun.run(all_differences=all_differences)
+        if rerun.differences:
+            raise rerun.error(rerun.differences if all_differences else rerun.differences[:1])
+        return rerun.result
+
+    async def accept_requests(
+        self,
+        agent: Agent,
+        path: str | os.PathLike[str] | BinaryIO,
+        *,
+        ignore: Iterable[str] = (),
+        mask: Iterable[str | re.Pattern[str]] = (),
+        normalize: Normalize | None = None,
+        run_tools: Iterable[str] = (),
+    ) -> list[Difference]:
+        """`rerun`, and if only requests differ, export the session to `path` with the new ones.
+
+        Gives the differences that it accepted; with none, nothing is written. Any other
+        difference raises `DivergenceError`, since the recorded outcomes would no longer fit. If
+        this is cancelled, a path keeps its old content or has all of the new.
+        """
+        contents = contents_of(self)
+        rerun = Rerun(contents, agent, Comparer(ignore, mask, normalize), run_tools)
+        await rerun.run(all_differences=True)
+        if others := [d for d in rerun.differences if not d.path.startswith("request")]:
+            error = rerun.error(others)
+            error.add_note("Only changed requests can be accepted. Record this session again.")
+            raise error
+        if rerun.differences:
+            await export_with_requests(contents, rerun.new_requests, path)
+        return rerun.differences
 
 
 def contents_of(recording: Recording) -> Contents:
-    return Contents(recording._records, recording._classes, recording._limits)  # noqa: SLF001
+    return recording._contents  # noqa: SLF001
 
 
 def known_seq(recording: Recording, seq: int, name: str) -> int:

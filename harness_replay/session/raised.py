@@ -1,0 +1,91 @@
+"""An exception as it is stored, and one made from that to be raised in its place."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from harness_replay.journal.credentials import without_credentials, without_keys
+from harness_replay.journal.encoding import to_json
+
+_MAX_ERROR_CHARS = 10_000
+_MAX_DETAIL_CHARS = 1000
+_MAX_DETAILS = 16
+
+
+class Raised(msgspec.Struct, omit_defaults=True):
+    """What code may look at in an exception beside its text. Part of the stored format."""
+
+    module: str
+    # None if the only argument was the text.
+    args: list[Any] | None = None
+    attributes: dict[str, Any] = {}
+
+
+def describe(error: BaseException) -> str:
+    """An exception's class and its text."""
+    return without_keys(f"{type(error).__name__}: {error}")[:_MAX_ERROR_CHARS]
+
+
+def details_of(error: Exception) -> Raised:
+    """Its short, plain arguments and attributes, such as an HTTP status."""
+    attributes = [
+        (name, value)
+        for name, value in vars(error).items()
+        if _is_plain(value) and not name.startswith("_")
+    ]
+    has_args = error.args != (str(error),) if all(map(_is_plain, error.args)) else False
+    args = list(error.args[:_MAX_DETAILS]) if has_args else None
+    details = Raised(type(error).__module__, args, dict(attributes[:_MAX_DETAILS]))
+    return msgspec.json.decode(without_credentials(to_json(details)), type=Raised)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is str:
+        return len(value) <= _MAX_DETAIL_CHARS and without_keys(value) == value
+    if type(value) is int:
+        return value.bit_length() < 64
+    return value is None or type(value) in (bool, float)
+
+
+def recreated(description: str, stored: object) -> Exception:
+    """An exception that the same `except` clauses catch, and that has the same text.
+
+    Its class is looked for among those that are loaded: stored data imports nothing, and runs no
+    constructor.
+    """
+    details = msgspec.convert(stored, Raised | None)
+    name, _, text = description.partition(": ")
+    module = details.module if details else None
+    classes = [
+        cls
+        for cls in dict.fromkeys(_subclasses(Exception))
+        if cls.__name__ == name and module in (None, cls.__module__)
+    ]
+    # A function that defines a class makes a new one on each call, so the latest comes first.
+    for cls in reversed(classes):
+        with contextlib.suppress(Exception):
+            if str(error := _instance(cls, text, details)) == text:
+                return error
+        with contextlib.suppress(Exception):
+            return _instance(_with_text(name, cls, text), text, details)
+    return _instance(_with_text(name.replace("\0", ""), Exception, text), text, details)
+
+
+def _subclasses(cls: type[Exception]) -> Iterator[type[Exception]]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        if subclass.__module__ != __name__:
+            yield from _subclasses(subclass)
+
+
+def _with_text(name: str, base: type[Exception], text: str) -> type[Exception]:
+    return type(name, (base,), {"__str__": lambda _: text, "__module__": __name__})
+
+
+def _instance(cls: type[Exception], text: str, details: Raised | None) -> Exception:
+    error = cls.__new__(cls)
+    error.args = (text,) if details is None or details.args is None else tuple(details.args)
+    vars(error).update(details.attributes if details else {})
+    return error

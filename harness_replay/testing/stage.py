@@ -1,0 +1,69 @@
+"""The session in memory on which a re-run takes place. It can go back to an earlier state."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+from harness_replay.backends.memory import MemoryBackend
+from harness_replay.harness import connect, journals_of
+from harness_replay.journal.backend import Checkpoint
+from harness_replay.journal.encoding import Encoded
+from harness_replay.journal.records import EventRecord, GatePreparedRecord, StoredRecord
+from harness_replay.journal.state import load_state
+from harness_replay.journal.store import Journals
+from harness_replay.live.router import Router
+from harness_replay.session.session import Session, controller_of, stop_deadlines
+from harness_replay.testing.recorded import Contents
+
+
+class Stage:
+    session: Session
+
+    def __init__(self, journals: Journals, session_id: str) -> None:
+        assert isinstance(journals.backend, MemoryBackend)
+        self._backend = journals.backend
+        self._journals = journals
+        self._session_id = session_id
+
+    async def open(self) -> None:
+        """With no recovery and no deadlines: what became of open turns is in the recording."""
+        journals, session_id = self._journals, self._session_id
+        lease = await self._backend.acquire(session_id)
+        assert lease is not None
+        state = await load_state(journals, session_id)
+        router = Router(journals, lambda *orphan: None)
+        self.session = Session(journals, router, session_id, lease, state, lambda session: None)
+        stop_deadlines(self.session)
+
+    async def copy(self, records: Iterable[StoredRecord]) -> None:
+        batch = [
+            Encoded(stored.kind, stored.id, stored.body, stored.record)
+            for stored in records
+            if isinstance(stored.record, (EventRecord, GatePreparedRecord))
+        ]
+        if batch:
+            await controller_of(self.session).writer.submit(batch)
+
+    def mark(self) -> Checkpoint:
+        return controller_of(self.session).state.checkpoint()
+
+    async def go_back_to(self, mark: Checkpoint) -> None:
+        await self.session.aclose()
+        self._backend.rewind(self._session_id, mark)
+        await self.open()
+
+
+@contextlib.asynccontextmanager
+async def stage_for(contents: Contents) -> AsyncIterator[Stage]:
+    async with connect(
+        "memory:",
+        events=contents.classes,
+        unknown="keep",
+        limits=contents.limits,
+        record_requests=False,
+    ) as harness:
+        stage = Stage(journals_of(harness), contents.session_id)
+        await stage.open()
+        try:
+            yield stage
+        finally:
+            await stage.session.aclose()
