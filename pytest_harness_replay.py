@@ -1,4 +1,4 @@
-"""pytest fixtures for a throwaway harness. docs/testing.md is the manual.
+"""pytest fixtures for a throwaway harness and for re-runs. docs/testing.md is the manual.
 
 pytest loads this in every project that has the library installed. It stands outside the package so
 that a run which uses none of the fixtures never imports the library.
@@ -6,13 +6,81 @@ that a run which uses none of the fixtures never imports the library.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from harness_replay import Harness, Session
+
+_ACCEPTED = "harness_replay_accepted"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("harness-replay").addoption(
+        "--accept-requests",
+        action="store_true",
+        help="rewrite recordings with the requests that the agent makes now",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "recordings(folder): one test for each export, with harness_replay_rerun"
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("recordings")
+    if marker is None or "harness_replay_rerun" not in metafunc.fixturenames:
+        return
+    if len(marker.args) != 1:
+        pytest.fail('name one folder, as in @pytest.mark.recordings("sessions")', pytrace=False)
+    folder = metafunc.definition.path.parent / marker.args[0]
+    # Not a copy's "._name.jsonl", which macOS leaves beside a file.
+    paths = sorted(path for path in folder.rglob("*.jsonl") if not path.name.startswith("."))
+    if not paths:
+        pytest.fail(f"{folder} holds no .jsonl file; export a session into it", pytrace=False)
+    ids = [path.relative_to(folder).with_suffix("").as_posix() for path in paths]
+    metafunc.parametrize("harness_replay_rerun", paths, indirect=True, ids=ids)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    for report in terminalreporter.stats.get("passed", []):
+        for name, text in report.user_properties:
+            if name == _ACCEPTED:
+                terminalreporter.section(f"accepted in {report.nodeid}")
+                terminalreporter.line(text)
+
+
+@pytest.fixture
+def harness_replay_rerun(
+    request: pytest.FixtureRequest, harness_replay_options: dict[str, Any]
+) -> Callable[..., Awaitable[None]]:
+    """`Recording.rerun` for each export in the folder of the test's `recordings` mark."""
+    from harness_replay.testing import DivergenceError, Recording
+
+    if not hasattr(request, "param"):
+        pytest.fail('mark the test, as in @pytest.mark.recordings("sessions")', pytrace=False)
+    names = harness_replay_options.keys() & {"events", "unknown", "limits"}
+
+    async def rerun(agent: Any, *, all_differences: bool = True, **options: Any) -> None:
+        __tracebackhide__ = True
+        loading = {name: harness_replay_options[name] for name in names}
+        recording = await Recording.load(request.param, **loading)
+        try:
+            if not request.config.getoption("accept_requests"):
+                await recording.rerun(agent, all_differences=all_differences, **options)
+            elif accepted := await recording.accept_requests(agent, request.param, **options):
+                _, *diff = str(DivergenceError(accepted)).splitlines()
+                request.node.user_properties.append((_ACCEPTED, "\n".join(diff)))
+        except DivergenceError as error:
+            if all(difference.path.startswith("request") for difference in error.differences):
+                error.add_note("If that is what you meant, run pytest with --accept-requests.")
+            raise error.with_traceback(None) from error.__cause__
+
+    return rerun
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import click
 
-from harness_replay.cli import gates, ls, operations, replay, serve, show, tail, verify
+from harness_replay.cli import gates, ls, operations, replay, rerun, serve, show, tail, verify
 from harness_replay.cli.common import CommandGroup
 
 
@@ -19,6 +19,7 @@ for _command in (
     ls.ls,
     replay.replay,
     show.show,
+    rerun.rerun,
     verify.verify,
     tail.tail,
     gates.gates,

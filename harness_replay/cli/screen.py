@@ -19,7 +19,8 @@ def _rows(text: str) -> list[str]:
 class Screen:
     """Everything goes to rich as `Text`, in which markup means nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, seq_cells: int = 0) -> None:
+        """With `seq_cells`, a column of that width on the left holds seqs."""
         # Imported late: `replay` and `--json` start without rich.
         from rich.console import Console
         from rich.text import Text
@@ -29,6 +30,7 @@ class Screen:
         self._terminal = self._console.is_terminal
         self._mid_line = False
         self._blank = True
+        self._seq_cells = seq_cells
 
     def gap(self) -> None:
         self.end_stream()
@@ -39,11 +41,13 @@ class Screen:
     def heading(self, title: str, details: str = "", depth: int = 0, style: str = "bold") -> None:
         self.end_stream()
         details = f"  {inert(details)}" if details else ""
-        self._put((_margin(depth), "dim"), (inert(title), style), (details, "dim"))
+        self._put(
+            (self._seq(None) + _margin(depth), "dim"), (inert(title), style), (details, "dim")
+        )
 
-    def line(self, line: Line, depth: int = 0) -> None:
+    def line(self, line: Line, depth: int = 0, seq: int | None = None) -> None:
         self.end_stream()
-        margin, label = _margin(depth), line.label
+        margin, label = self._seq(seq) + _margin(depth), line.label
         rows = _rows(line.text.rstrip())
         if self._terminal:
             cells = max(self._console.width - len(margin) - LABEL_CELLS, _MIN_TEXT_CELLS)
@@ -56,7 +60,7 @@ class Screen:
                 (label.ljust(LABEL_CELLS) if row else label, line.style),
                 (row.rstrip(), "dim" if line.style == "dim" else ""),
             )
-            label = ""
+            margin, label = self._seq(None) + _margin(depth), ""
 
     def stream(self, line: Line, depth: int, *, goes_on: bool) -> None:
         """Print text as it arrives, leaving its line open."""
@@ -87,6 +91,9 @@ class Screen:
                 for (text, style), width in zip(row[:-1], widths, strict=False)
             ]
             self._put(*padded, row[-1])
+
+    def _seq(self, seq: int | None) -> str:
+        return f"{seq or '':>{self._seq_cells}}  " if self._seq_cells else ""
 
     def _put(self, *parts: tuple[str, str], end: str = "\n") -> None:
         self._blank = False

@@ -27,18 +27,18 @@ class Outline:
 
     def top(self) -> list[Part]:
         parts: list[Event | TurnNode] = [*self._outside_turns, *self.machine.roots]
-        return [*sorted(parts, key=self._seq)]
+        return [*sorted(parts, key=self.seq_of)]
 
     def inside(self, node: TurnNode) -> list[Part]:
         parts: list[Event | TurnNode] = [*node.turn.events, *node.children]
-        placed = sorted(self._placed(sorted(parts, key=self._seq)), key=lambda pair: pair[0])
+        placed = sorted(self._placed(sorted(parts, key=self.seq_of)), key=lambda pair: pair[0])
         return [part for _, part in placed]
 
     def _placed(self, parts: list[Event | TurnNode]) -> Iterator[tuple[float, Part]]:
         """A step stored after its tools ran is split, so a call comes before what it caused."""
         first_effects: dict[str | None, int] = {}
         for part in parts:
-            seq = self._seq(part)
+            seq = self.seq_of(part)
             if isinstance(part, TurnNode):
                 loop = self.machine.loops.get(part.turn.loop_id or "")
                 first_effects.setdefault(loop.tool_call_id if loop else None, seq)
@@ -54,5 +54,5 @@ class Outline:
                     continue
             yield seq, part
 
-    def _seq(self, part: Event | TurnNode) -> int:
+    def seq_of(self, part: Event | TurnNode) -> int:
         return part.first_seq if isinstance(part, TurnNode) else self._seqs[part.event_id]

@@ -167,8 +167,15 @@ class ModelCallCursor:
     """
 
     def __init__(
-        self, journals: Journals, session_id: str, first: int, last: int = MAX_SEQ
+        self,
+        journals: Journals,
+        session_id: str,
+        first: int,
+        last: int = MAX_SEQ,
+        *,
+        requests: bool = True,
     ) -> None:
+        self._wants_requests = requests
         self._records = journals.records(session_id, first, last)
         self._requests = stored_requests(journals, session_id)
         self._previous: Event | None = None
@@ -210,7 +217,7 @@ class ModelCallCursor:
             self._pending = event, seq, call
 
     async def _request_of(self, note: Reference, call: ModelCallNote) -> Callable[[], Any]:
-        if call.request is msgspec.UNSET:
+        if call.request is msgspec.UNSET or not self._wants_requests:
             return lambda: None
         try:
             value = (await self._requests.request(note)).value

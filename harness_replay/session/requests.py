@@ -91,6 +91,7 @@ class RequestLog:
         state: SessionState,
         reader: RequestReader | None = None,
     ) -> None:
+        """A `reader` is for records that are in no store yet, and that all go to `committed`."""
         self._journals = journals
         self._session_id = session_id
         self._state = state
@@ -105,7 +106,7 @@ class RequestLog:
         self._anywhere: deque[Reference] = deque(maxlen=_BASES_ELSEWHERE)
         # Loops whose earlier calls have been looked for.
         self._known_loops: set[str | None] = set()
-        self._following = state.seq == 0
+        self._following = reader is not None
         self._looking_back = asyncio.Lock()
 
     def committed(self, records: Sequence[RecordDelivery]) -> None:

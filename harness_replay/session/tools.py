@@ -159,7 +159,6 @@ class ToolWork(KeyedWork[Any]):
         )
 
     async def _earlier(self) -> Finished[Any] | HarnessError | None:
-        session_id, what = self.run.control.session_id, f"the tool with key {self.key!r}"
         if (known := await self._notes.arguments()) is None:
             return None
         self._is_new = False
@@ -167,16 +166,14 @@ class ToolWork(KeyedWork[Any]):
         if self.checks_arguments and fingerprint(arguments) != fingerprint(self.arguments):
             raise IdempotencyCollisionError(
                 f"the key {self.key!r} was used with other arguments; give this call a new key",
-                session_id=session_id,
+                session_id=self.run.control.session_id,
             )
         if (outcome := await self._notes.outcome()) is None:
             return self.unknown_error()
         if outcome.unstored:
             return self._not_stored(outcome)
         if outcome.error is not None:
-            self.earlier_error = outcome.error
-            problem = f"{what} failed when it was called: {outcome.error}"
-            return ToolFailedError(problem, session_id=session_id)
+            return self.failed_error(outcome.error)
         return Finished(self._decoded(to_json(outcome.result)))
 
     async def _store_start(self) -> None:
@@ -230,6 +227,13 @@ class ToolWork(KeyedWork[Any]):
         if is_ours and turn is not None and self.key in turn.running_tools:
             put_off = self.policy == "repeatable" and self.run.root.pausing
             await control.commit([_finished(self.started, "unknown", put_off=put_off)])
+
+    def failed_error(self, description: str) -> ToolFailedError:
+        self.earlier_error = description
+        return ToolFailedError(
+            f"the tool with key {self.key!r} failed when it was called: {description}",
+            session_id=self.run.control.session_id,
+        )
 
     def unknown_error(self) -> OutcomeUnknownError:
         return OutcomeUnknownError(

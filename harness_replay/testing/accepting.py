@@ -41,7 +41,11 @@ async def export_with_requests(
             for stored in contents.records:
                 event = stored.record.event if isinstance(stored.record, EventRecord) else None
                 call = call_noted_in(event) if event else None
-                if isinstance(event, ev.InternalNote) and call and call.request is not msgspec.UNSET:
+                if (
+                    isinstance(event, ev.InternalNote)
+                    and call
+                    and call.request is not msgspec.UNSET
+                ):
                     if stored.seq in new_requests:
                         request = msgspec.json.decode(new_requests[stored.seq])
                     else:

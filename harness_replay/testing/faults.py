@@ -109,7 +109,7 @@ def _ends_with(delivery: Delivery, token: TokenDelta) -> bool:
 async def open_stage(recording: Recording, script: list[Cue]) -> AsyncIterator[Stage]:
     # The buffer holds one delivery, so the hub really drops a reader that stalls.
     # A draft is never cut short: a reader that joins mid-step waits for all of it.
-    _, classes, limits = contents_of(recording)
+    _, _, classes, limits = contents_of(recording)
     limits = replace(limits, subscriber_bytes=1, draft_chars=sys.maxsize)
     async with connect("memory:", events=classes, unknown="keep", limits=limits) as harness:
         # Every run must deliver equal events.

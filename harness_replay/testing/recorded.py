@@ -101,6 +101,8 @@ class RecordedTurn:
     resumes: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)
+    # By stretch, the last seq at which its code stored a step or began something.
+    last_moves: dict[int, int] = field(default_factory=dict)
     has_replies: bool = False
     # Running it again leaves later turns what the recording left them.
     stands_alone: bool = True
@@ -109,6 +111,13 @@ class RecordedTurn:
     def was_cut_short(self) -> bool:
         """Its code was stopped from outside, so the recording cannot say what it did next."""
         return not isinstance(self.ending, ev.TurnDone) and self.error is None
+
+    def went_on_after(self, attempt: Attempt) -> bool:
+        """Whether the run of its code that made an attempt did anything after that had ended."""
+        return self.last_moves.get(attempt.stretch, 0) > (attempt.end_seq or self.last_seq)
+
+    def was_resumed_right_after(self, attempt: Attempt) -> bool:
+        return attempt.stretch < self.resumes and not self.went_on_after(attempt)
 
     def ancestry(self, turn_id: str | None) -> Iterator[str]:
         seen = set()
@@ -191,6 +200,9 @@ class _Reader:
         keys_of = self._keys_of[turn_id]
         place: dict[str, Any] = {"turn_id": turn_id, "stretch": turn.resumes}
         place["time"] = event.created_at
+        is_step = isinstance(event, ev.StepDone) and not event.partial
+        if is_step or isinstance(event, (ev.ToolStarted, ev.GateOpened)):
+            turn.last_moves[turn.resumes] = seq
         if self._batch is turn:
             if event.visibility == "public":
                 turn.start_events.append(event)

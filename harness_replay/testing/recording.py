@@ -17,9 +17,9 @@ from harness_replay.operations import import_session
 from harness_replay.operations.source import native_backend, not_found
 from harness_replay.testing.accepting import export_with_requests
 from harness_replay.testing.differences import Comparer, Difference, Normalize
+from harness_replay.testing.playback import Playback, start_player
 from harness_replay.testing.recorded import Contents
 from harness_replay.testing.rerun import Agent, Rerun, RerunResult
-from harness_replay.testing.playback import Playback, start_player
 from harness_replay.testing.script import script_of
 
 
@@ -34,6 +34,7 @@ class Recording:
             for stored in records
             if isinstance(stored.record, EventRecord) and stored.record.event.visibility == "public"
         )
+        self._records = records
         journals = journals_of(source)
         self._contents = Contents(session_id, records, journals.registry.classes, journals.limits)
 
@@ -75,7 +76,7 @@ class Recording:
     def play(self, harness: Harness, *, tokens: bool = True) -> Opening[Playback]:
         """Start a new session with this one's id, to which `Playback.advance` adds its records."""
         journals_of(harness)  # Refuses anything but a harness.
-        script = script_of(self._contents.records, tokens=tokens)
+        script = script_of(self._records, tokens=tokens)
 
         async def start() -> Playback:
             return Playback(await start_player(harness, self.session_id, script))

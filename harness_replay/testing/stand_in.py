@@ -135,7 +135,9 @@ class TurnStandIn:
         for attempt in self._awaited:
             if attempt.has_outcome or isinstance(self._turn.ending, ev.TurnDone):
                 what = _name_of(attempt)
-                yield Difference(seq=attempt.seq, path="call", expected=what, got=None, kind="missing")
+                yield Difference(
+                    seq=attempt.seq, path="call", expected=what, got=None, kind="missing"
+                )
 
     async def _take(self, record_id: str, what: str) -> Attempt:
         self._pacing.note_progress()
@@ -180,7 +182,7 @@ class TurnStandIn:
     async def _wait_to_be_cut_off(self, attempt: Attempt) -> NoReturn:
         """The recorded call never ended: the code cancelled it, or the turn was stopped."""
         turn = self._turn
-        if turn.was_cut_short and not _went_on_after(turn, attempt):
+        if turn.was_cut_short and not turn.went_on_after(attempt):
             await self._pacing.wait_for_the_rest()
             if not self.has_stopped:
                 self.differences += self._missing()
@@ -212,7 +214,7 @@ class TurnStandIn:
         await self._pacing.wait_for_turn_of(attempt)
         try:
             if attempt.reply is None:
-                await _fail(work, note.error or "", note.raised)
+                raise await _fail(work, note.error or "", note.raised)
             messages = attempt.reply.messages or [Message("assistant", [])]
             work.exact, work.events = attempt.exact, attempt.events
             reply = ModelReply(copied(messages[0]), note.model, note.usage)
@@ -236,9 +238,11 @@ class TurnStandIn:
         await self._compare(attempt.seq, "tool", attempt.started.name, name)
         pair = _flat(attempt.arguments), _flat(work.arguments)
         await self._compare(attempt.seq, "arguments", *pair)
+        # Then the code learnt of its end from the journal, and so it must now.
+        is_hearsay = work.policy == "at most once" and self._turn.was_resumed_right_after(attempt)
         if outcome is None:
-            if attempt.stretch < self._turn.resumes and not _went_on_after(self._turn, attempt):
-                raise work.unknown_error()  # As the code was told once it had been resumed.
+            if is_hearsay:
+                raise work.unknown_error()
             await self._wait_to_be_cut_off(attempt)
         if name in self._run_tools:
             self._real[work] = attempt
@@ -248,8 +252,9 @@ class TurnStandIn:
         try:
             if outcome.get("unstored"):
                 raise await work.store_without_result(str(outcome.get("error")))
-            if outcome.get("error") is not None:
-                await _fail(work, str(outcome["error"]), outcome.get("raised"))
+            if (description := outcome.get("error")) is not None:
+                error = await _fail(work, str(description), outcome.get("raised"))
+                raise work.failed_error(description) if is_hearsay else error
             return Finished(await work.finish(outcome.get("result")))
         finally:
             self._pacing.end(attempt)
@@ -264,16 +269,17 @@ class TurnStandIn:
         if name in got:
             await self._compare(attempt.seq, name, recorded[name], got[name])
         else:
-            await self._compare(attempt.seq, "outcome", recorded, got)
+            texts = (f"{kind}: {value}" for kind, value in (*recorded.items(), *got.items()))
+            await self._compare(attempt.seq, "outcome", *texts)
         await self._pacing.wait_for_turn_of(attempt)
         self._pacing.end(attempt)
         return recorded
 
 
-async def _fail(work: KeyedWork[Any], description: str, details: Any) -> NoReturn:
+async def _fail(work: KeyedWork[Any], description: str, details: Any) -> Exception:
     error = recreated(description, details)
     await work.fail(error)
-    raise error
+    return error
 
 
 def _inside_tools(turn: RecordedTurn, run_tools: Collection[str]) -> Iterator[Attempt]:
@@ -292,15 +298,6 @@ def _inside_tools(turn: RecordedTurn, run_tools: Collection[str]) -> Iterator[At
     for attempt in turn.attempts:
         if is_inner(attempt) or any(attempt.seq in spans[t] for t in spans if t is not attempt):
             yield attempt
-
-
-def _went_on_after(turn: RecordedTurn, attempt: Attempt) -> bool:
-    """Whether the same run of the turn's code made another call once this one was cut off."""
-    end = attempt.end_seq or turn.last_seq
-    return any(
-        other.stretch == attempt.stretch and other.seq > end and other.has_outcome
-        for other in turn.attempts
-    )
 
 
 def _flat(arguments: Any) -> Any:

@@ -121,3 +121,24 @@ def test_the_example_project_passes_its_own_nox_sessions(tmp_path, monkeypatch):
         assert done.returncode == 0, done.stdout + done.stderr
         assert "4 passed" in done.stdout
     assert export.read_bytes() != stored
+
+
+def test_a_changed_prompt_fails_with_a_diff_until_it_is_accepted(tmp_path):
+    project = shutil.copytree(EXAMPLE, tmp_path / "app", ignore=shutil.ignore_patterns(".*"))
+    source = project / "support.py"
+    source.write_text(source.read_text().replace("Refund what arrived broken", "Never refund"))
+
+    def run(*options):
+        command = [sys.executable, "-m", "pytest", "tests/test_sessions.py", *options]
+        return subprocess.run(command, cwd=project, capture_output=True, text=True).stdout
+
+    new_line = "+ 'You help with orders. Never refund.'"
+    failed = run()
+    assert all(text in failed for text in ("2 failed", "[denied]", new_line, "--accept-requests"))
+    accepted = run("--accept-requests")
+    assert "2 passed" in accepted
+    assert new_line in accepted
+    assert "2 passed" in run()
+
+    shutil.rmtree(project / "tests" / "sessions")
+    assert "holds no .jsonl file" in run()
