@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from harness_replay.session.turn import Turn
 
 
-
 def interrupted_error(control: Controller, turn_id: str) -> TurnInterruptedError:
     return TurnInterruptedError(f"turn {turn_id!r} was interrupted", session_id=control.session_id)
 

@@ -15,7 +15,8 @@ from harness_replay.journal.model_calls import RequestReader
 from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord
 from harness_replay.limits import Limits
 from harness_replay.session import keys
-from harness_replay.session.run import TURN_ERROR_TOPIC
+from harness_replay.session.endings import TURN_ERROR_TOPIC
+from harness_replay.session.origins import CONTEXT_TOPIC
 from harness_replay.session.tools import ARGUMENTS_TOPIC, OUTCOME_TOPIC
 
 
@@ -93,12 +94,14 @@ class RecordedTurn:
     start: ev.TurnStarted
     seq: int
     last_seq: int
+    context: dict[str, Any] = field(default_factory=dict)
     # The application's events in the batch of the start.
     start_events: list[Event] = field(default_factory=list)
     ending: Event | None = None
     # The class and the text of the exception that its code ended with.
     error: str | None = None
     resumes: int = 0
+    is_paused: bool = False
     attempts: list[Attempt] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)
     # By stretch, the last seq at which its code stored a step or began something.
@@ -144,6 +147,7 @@ def recorded_turns(records: Sequence[StoredRecord]) -> list[RecordedTurn]:
         if stored.end:
             reader.end_batch()
     for turn in reader.turns:
+        turn.context = reader.contexts.get(turn.id, {})
         latest = {attempt.id: attempt.stretch for attempt in turn.attempts}
         # A re-run does not crash, so it makes the attempts that the turn's last run of a key made.
         turn.attempts = [a for a in turn.attempts if a.stretch == latest[a.id]]
@@ -153,6 +157,7 @@ def recorded_turns(records: Sequence[StoredRecord]) -> list[RecordedTurn]:
 class _Reader:
     def __init__(self) -> None:
         self.turns: list[RecordedTurn] = []
+        self.contexts: dict[str | None, Any] = {}
         self._open: dict[str, RecordedTurn] = {}
         # By turn id, with sub-agents.
         self._roots: dict[str | None, RecordedTurn] = {}
@@ -168,6 +173,10 @@ class _Reader:
         self._batch = None
 
     def add(self, event: Event, seq: int) -> None:
+        if is_origin(event):
+            if isinstance(event, ev.InternalNote):
+                self.contexts[event.turn_id] = event.data
+            return
         if isinstance(event, (ev.TurnStarted, ev.TurnResumed)) and event.turn_id is not None:
             self._enter(event, event.turn_id, seq)
         turn = self._roots.get(event.turn_id)
@@ -193,7 +202,7 @@ class _Reader:
             self._roots[turn_id] = self._open[turn_id] = self._batch = turn
             self.turns.append(turn)
         elif resumed := self._open.get(turn_id):
-            resumed.resumes += 1
+            resumed.resumes, resumed.is_paused = resumed.resumes + 1, False
 
     def _add_to(self, turn: RecordedTurn, event: Event, seq: int) -> None:
         turn_id = event.turn_id or turn.id
@@ -250,6 +259,8 @@ class _Reader:
             self._shown_in[event.event_id] = turn
             turn.has_replies |= any(message.role == "assistant" for message in event.messages)
             turn.stands_alone &= not event.partial
+        elif isinstance(event, ev.TurnPaused):
+            turn.is_paused |= turn_id == turn.id
         elif isinstance(event, ev.TURN_ENDS) and turn_id == turn.id:
             turn.ending = event
             del self._open[turn.id]
@@ -261,13 +272,20 @@ class _Reader:
     def _add_note(self, turn: RecordedTurn, note: ev.InternalNote, keys_of: str) -> None:
         data = note.data if isinstance(note.data, dict) else {}
         if note.topic == TURN_ERROR_TOPIC and note.turn_id == turn.id:
-            turn.error = str(note.data)
+            # A paused turn is failed by a worker that gives it up, and not by its code.
+            turn.error = None if turn.is_paused else str(note.data)
         elif note.topic == ARGUMENTS_TOPIC:
             self._arguments[note.event_id] = data.get("arguments")
         elif note.topic == OUTCOME_TOPIC:
             tool = self._latest.get(keys.tool_arguments(keys_of, str(data.get("key"))))
             if isinstance(tool, ToolAttempt):
                 tool.outcome = data
+
+
+def is_origin(event: Event) -> bool:
+    """A queued prompt or a context. A re-run has no queue, and starts each turn with these."""
+    is_context = isinstance(event, ev.InternalNote) and event.topic == CONTEXT_TOPIC
+    return is_context or isinstance(event, ev.TurnQueued)
 
 
 def has_request(attempt: Attempt) -> bool:

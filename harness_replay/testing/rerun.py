@@ -131,6 +131,10 @@ class Rerun:
             loop_id=start.loop_id or ev.MAIN_LOOP,
             retry_of=start.retry_of,
             events=recorded.start_events,
+            resumable=start.resumable,
+            by=start.by,
+            context=recorded.context,
+            agent=start.agent,
         )
         async with turn:
             await self._agent(turn)

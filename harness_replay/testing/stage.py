@@ -12,7 +12,7 @@ from harness_replay.journal.state import load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.router import Router
 from harness_replay.session.session import Session, controller_of, stop_deadlines
-from harness_replay.testing.recorded import Contents
+from harness_replay.testing.recorded import Contents, is_origin
 
 
 class Stage:
@@ -38,7 +38,8 @@ class Stage:
         batch = [
             Encoded(stored.kind, stored.id, stored.body, stored.record)
             for stored in records
-            if isinstance(stored.record, (EventRecord, GatePreparedRecord))
+            if isinstance(record := stored.record, GatePreparedRecord)
+            or (isinstance(record, EventRecord) and not is_origin(record.event))
         ]
         if batch:
             await controller_of(self.session).writer.submit(batch)

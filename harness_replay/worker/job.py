@@ -19,7 +19,8 @@ from harness_replay.errors import (
 )
 from harness_replay.events import types as ev
 from harness_replay.session import endings, starts
-from harness_replay.session.run import TurnRun, describe
+from harness_replay.session.raised import describe
+from harness_replay.session.run import TurnRun
 from harness_replay.session.session import Session, controller_of
 from harness_replay.session.turn import Turn, run_of
 from harness_replay.worker.choices import Choice

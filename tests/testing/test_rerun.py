@@ -333,6 +333,25 @@ async def test_a_failed_turn_and_its_retry(memory, chat):
     )
 
 
+async def test_queued_prompts_come_with_their_sender_and_context(memory):
+    def personal(shop):
+        async def agent(turn):
+            shop.system = f"{turn.by} of {turn.context}"
+            await shop(turn)
+
+        return agent
+
+    sent = [await memory.send("chat", "Hi", by=f"u{n}", context={"tenant": n}) for n in range(4)]
+    await memory.interrupt("chat", sent[1])
+    async with hr.Worker(memory, personal(Shop(["A.", OverloadedError(529), "C.", "D.", "E."]))):
+        await memory.wait("chat", sent[3])
+        await memory.send("chat", "Bye")
+        await memory.wait("chat", await memory.send("chat", "Bye again"))
+    assert (await rerun(memory, personal(Shop()))).model_calls == 5
+    error = await divergence(await Recording.capture(memory, "chat"), Shop())
+    assert error.expected == "u0 of {'tenant': 0}"
+
+
 async def test_an_exchange_that_was_retracted(memory, chat):
     async def agent(turn):
         await turn.step("One moment.")
