@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Literal, Self
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -21,9 +21,12 @@ from harness_replay.web.access import Access, Authorize, Identify
 from harness_replay.web.conversation import media
 from harness_replay.web.limits import WebLimits
 from harness_replay.web.problems import Refusal, problem_of, shutting_down
-from harness_replay.web.runs import Agent, Resumes, Runs
+from harness_replay.web.runs import Context, Running, Runs
 from harness_replay.web.service import Service
 from harness_replay.web.streams import Streams, stream_refusal
+from harness_replay.worker.choices import Takes
+from harness_replay.worker.job import Agent
+from harness_replay.worker.worker import DRAIN_SECONDS, MAX_ATTEMPTS, checked_settings
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
@@ -38,6 +41,7 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", f"{_SESSION}/info", routes.info),
     ("GET", f"{_SESSION}/gates", routes.gates),
     ("POST", f"{_SESSION}/turns", routes.start_turn),
+    ("POST", f"{_SESSION}/retry", routes.retry),
     ("POST", f"{_SESSION}/answer", routes.answer),
     ("POST", f"{_SESSION}/interrupt", routes.interrupt),
     ("POST", "/chat", chat.send),
@@ -61,15 +65,13 @@ class App:
         self,
         source: Harness | Opening[Harness],
         access: Access,
-        agent: Agent | None,
-        resumes: Resumes | None,
+        running: Running | None,
         limits: WebLimits,
         with_viewer: bool,
     ) -> None:
         self._source = source
         self._access = access
-        self._agent = agent
-        self._resumes = resumes
+        self._running = running
         self._limits = limits
         self._service: Service | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -132,7 +134,7 @@ class App:
             await problem_of(error).response()(scope, receive, send)
 
     def _start(self, harness: Harness) -> Service:
-        runs = self._agent and Runs(harness, self._agent, self._resumes, self._limits)
+        runs = self._running and Runs(harness, self._running)
         self._service = Service(harness, self._access, self._limits, Streams(), runs)
         return self._service
 
@@ -178,15 +180,25 @@ def create_app(
     agent: Agent | None = None,
     origins: Iterable[str] = (),
     identify: Identify | None = None,
-    resumes: Resumes | None = None,
+    resumes: Takes | None = None,
     viewer: bool = False,
     limits: WebLimits | None = None,
+    resumable: bool = False,
+    when_busy: Literal["refuse", "queue"] = "refuse",
+    context: Context | None = None,
+    agent_name: str | None = None,
+    drain_seconds: float | None = None,
+    max_attempts: int = MAX_ATTEMPTS,
 ) -> App:
     """Serve an open harness, or an unawaited `connect(...)` that the app opens and closes.
 
     `await authorize(request, session_id, action)` guards every route. `await agent(turn)` runs
     the turns that clients start, and the paused ones that become ready, unless `resumes(turn)`
-    says no. Browsers may post from `origins` only. `await identify(request)` names who answered.
+    says no. Browsers may post from `origins` only. `await identify(request)` names who acts.
+
+    With `resumable`, a crash or a shutdown only pauses a turn. With `when_busy="queue"`, a prompt
+    waits for the turn before it. `await context(request)` gives a new turn its `context`. The app
+    is a `Worker` whose name is `agent_name`; `drain_seconds` is 30 if it is resumable, and else 0.
     """
     if not isinstance(harness, (Harness, Opening)):
         raise TypeError(f"pass a Harness or connect(...), not {type(harness).__name__}")
@@ -196,4 +208,24 @@ def create_app(
         raise TypeError("resumes must be a plain function of one ResumableTurn, not an async one")
     check_type(limits, WebLimits, "limits")
     access = Access(authorize, identify, origins)
-    return App(harness, access, agent, resumes, limits or WebLimits(), viewer)
+    check_type(resumable, bool, "resumable")
+    if when_busy not in ("refuse", "queue"):
+        raise ValueError("when_busy must be 'refuse' or 'queue'")
+    if context is not None and not callable(context):
+        raise TypeError("context must be an async function of one request")
+    if drain_seconds is None:
+        drain_seconds = DRAIN_SECONDS if resumable else 0
+    limits, running = limits or WebLimits(), None
+    if agent is not None:
+        settings = checked_settings(
+            agent,
+            name=agent_name,
+            takes=resumes,
+            resumable=bool(resumable),
+            drain_seconds=drain_seconds,
+            max_attempts=max_attempts,
+            max_turns=limits.running_turns,
+            poll_seconds=limits.resume_seconds,
+        )
+        running = Running(settings, when_busy == "queue", context)
+    return App(harness, access, running, limits, viewer)

@@ -19,7 +19,7 @@ from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
 from harness_replay.web.problems import bad_request, json_response
 from harness_replay.web.reading import backwards
-from harness_replay.web.runs import NewTurn
+from harness_replay.web.runs import NewTurn, find_start
 from harness_replay.web.service import Service
 from harness_replay.web.streams import response_among
 
@@ -28,6 +28,10 @@ class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
     turn_id: str
     prompt: str
     interrupt: bool = False
+
+
+class _Retry(msgspec.Struct, forbid_unknown_fields=True):
+    turn_id: str
 
 
 class _Answer(msgspec.Struct, forbid_unknown_fields=True):
@@ -148,14 +152,26 @@ async def start_turn(service: Service, request: Request) -> Response:
     session_id = await service.session_for(request, "send")
     runs = service.required_runs()
     body = await inputs.read_json(request, _Prompt, service.limits.body_bytes)
-    turn_id, by = inputs.valid_id(body.turn_id, "a turn id"), None
+    turn_id = inputs.valid_id(body.turn_id, "a turn id")
     if body.interrupt:
         await service.access.require(request, session_id, "interrupt")
-        by = await service.access.who(request)
+    by, context = await service.access.who(request), await runs.context_of(request)
     started, made = await runs.start(
-        NewTurn(session_id, turn_id, Message.user(body.prompt), body.interrupt, by)
+        NewTurn(session_id, turn_id, Message.user(body.prompt), body.interrupt, by, context)
     )
     return json_response({"turn_id": turn_id, "seq": started.seq}, 202 if made else 200)
+
+
+async def retry(service: Service, request: Request) -> Response:
+    session_id = await service.session_for(request, "send")
+    service.required_runs()
+    body = await inputs.read_json(request, _Retry, service.limits.body_bytes)
+    turn_id = inputs.valid_id(body.turn_id, "a turn id")
+    retried = await find_start(service.harness, session_id, turn_id)
+    # It runs in its sender's name and context, which nobody else may borrow merely by sending.
+    if retried is not None and retried.event.by != await service.access.who(request):
+        await service.access.require(request, session_id, "answer")
+    return json_response({"turn_id": await service.harness.retry(session_id, turn_id)}, 202)
 
 
 async def answer(service: Service, request: Request) -> Response:

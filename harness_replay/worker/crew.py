@@ -6,8 +6,8 @@ import contextvars
 import sys
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, NamedTuple
 
 from harness_replay import _tasks
 from harness_replay._tasks import log
@@ -41,6 +41,9 @@ _LOOKS_AT_ONCE = 8
 _LONGEST_TIMER_SECONDS = 3600.0
 # A turn holds a journal, and perhaps a model's connection and a client's. The rest is for others.
 _DESCRIPTORS_PER_TURN = 4
+
+
+Work = Callable[[Job], Coroutine[Any, Any, None]]
 
 
 class Settings(NamedTuple):
@@ -95,25 +98,28 @@ class Crew:
             self._wanted[session_id] = None
             self._to_look.set()
 
+    async def take_at_once(self, session_id: str) -> None:
+        """`wake`, whether there is room or not."""
+        if session_id not in self._taken and await self._has_work(session_id):
+            await self.make_room()
+            self._assign(session_id)
+
     async def make_room(self) -> bool:
         """For a turn that a caller starts. False if `max_turns` turns are at work."""
         while len(self._jobs) >= self._capacity() and (paused := self._pause_a_waiting_turn()):
             await asyncio.wait((paused,), timeout=_STOP_SECONDS)
         return len(self._jobs) < self.settings.max_turns
 
-    def hire(self, session_id: str, work: Callable[[Job], Awaitable[None]]) -> asyncio.Task[None]:
+    def hire(self, session_id: str, work: Work) -> asyncio.Task[None]:
         """Give a job to work that takes the session's lease itself."""
         job = Job(session_id, self.settings.agent, resumable=self.settings.resumable)
-
-        async def run() -> None:
-            await work(job)
 
         def ended(_: object) -> None:
             del self._jobs[job]
             self._waiting_since.pop(job, None)
             self._to_staff.set()
 
-        task = self._jobs[job] = contextvars.Context().run(_tasks.background, run())
+        task = self._jobs[job] = contextvars.Context().run(_tasks.background, work(job))
         task.add_done_callback(ended)
         self._to_staff.set()
         return task
@@ -121,6 +127,8 @@ class Crew:
     async def aclose(self) -> None:
         if self._closing is None:
             self.closed = True
+            if self.settings.drain_seconds:
+                self._drain()
             self._closing = _tasks.start(self._close())
         await _tasks.cleanup(self._closing)
 
@@ -194,12 +202,7 @@ class Crew:
             self._to_staff.clear()
             self._pause_long_waits()
             while self._backlog and len(self._jobs) < self._capacity():
-                del self._backlog[session_id := next(iter(self._backlog))]
-                if session_id in self._taken:
-                    self._taken[session_id] = True
-                else:
-                    self._taken[session_id] = False
-                    self.hire(session_id, self._take)
+                self._assign(next(iter(self._backlog)))
             leaving = sum(bool(job.run and job.run.pausing) for job in self._jobs if self._backlog)
             for _ in range(len(self._backlog) - leaving):
                 if not self._pause_a_waiting_turn():
@@ -208,6 +211,14 @@ class Crew:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._to_staff.wait()
+
+    def _assign(self, session_id: str) -> None:
+        self._backlog.pop(session_id, None)
+        if session_id in self._taken:
+            self._taken[session_id] = True
+        elif not self.closed:
+            self._taken[session_id] = False
+            self.hire(session_id, self._take)
 
     async def _take(self, job: Job) -> None:
         session_id = job.session_id
@@ -266,14 +277,18 @@ class Crew:
                 if len(state.gates_under(job.run.place.turn_id)) == 1:
                     job.run.pause_if_waiting()
 
+    def _drain(self) -> None:
+        for job in self._jobs:
+            job.drain()
+
     async def _close(self) -> None:
         await self._scout.aclose()
         for loop in self._loops:
             await _tasks.stop(loop)
-        for job in self._jobs:
-            job.drain()
-        if self._jobs and self.settings.drain_seconds:
-            await asyncio.wait(self._jobs.values(), timeout=self.settings.drain_seconds)
+        deadline = time.monotonic() + self.settings.drain_seconds
+        while self._jobs and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._jobs.values(), timeout=min(left, _TICK_SECONDS))
+            self._drain()  # A turn that has opened a gate since can now be paused.
         jobs = dict(self._jobs)
         for job, task in jobs.items():
             (job if job.run else task).cancel()

@@ -40,9 +40,11 @@ async def send(chat: Chat, message_id: str, prompt: Message, view: View, *, agai
         latest_id = versions[-1].event.turn_id
         again = all(turn.id != latest_id for turn in await open_turns(harness, session_id))
     # The stop button only drops the connection, so a new message may well find a turn open.
-    interrupt = await service.access.allows(chat.request, session_id, "interrupt")
+    waits = runs.queues and not (again and versions)
+    interrupt = not waits and await service.access.allows(chat.request, session_id, "interrupt")
     turn_id = _version(message_id, len(versions) + (again or not versions))
-    new = NewTurn(session_id, turn_id, prompt, interrupt, await service.access.who(chat.request))
+    by, context = await service.access.who(chat.request), await runs.context_of(chat.request)
+    new = NewTurn(session_id, turn_id, prompt, interrupt, by, context)
     if again and versions:
         retraction = partial(_retraction, chat, versions, prompt, view)
         await retraction()  # A post that is refused must not interrupt a turn first.
