@@ -23,11 +23,14 @@ MODULES = [
     "harness_replay.integrations.openai_agents",
     "harness_replay.integrations.pydantic_ai",
     "harness_replay.operations",
+    "harness_replay.seam",
+    "harness_replay.seam.checks",
     "harness_replay.testing",
     "harness_replay.web",
 ]
 # Users receive these and never construct them.
 RECEIVED = {
+    *("HeldTurn", "History", "Script"),
     *("Adapter", "App", "EventCursor", "EventStream", "Harness", "Playback", "RecordCursor"),
     *("Recording", "Replayer", "Session", "Store", "Subscription", "Turn", "ModelCall"),
 }

@@ -80,6 +80,12 @@ class Conversation:
         turns = self._control.state.roots()
         return next((t.id for t in turns if t.paused and t.loop_id == self._loop_id), None)
 
+    @property
+    def open_gates(self) -> list[ev.Gate]:
+        """The loop's open gates."""
+        gates = self._control.state.gates.values()
+        return [gate for gate in gates if gate.loop_id == self._loop_id]
+
     def turn_to_resume(self) -> str:
         """`paused_turn_id`, for `Session.resume`. Raises `NothingToResumeError` if it is None."""
         if (turn_id := self.paused_turn_id) is None:

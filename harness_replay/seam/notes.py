@@ -39,14 +39,14 @@ async def store_step(
 ) -> None:
     """Store messages for people and the notes that they show, in one batch.
 
-    Each note's `shown_by` is set to the step. With no messages and no key, only the notes are
+    A note with no `shown_by` gets the step's id. With no messages and no key, only the notes are
     stored. With a known key nothing is. If this is cancelled, the batch is stored all the same.
     """
     messages = list(messages)
     if messages or key is not None:
         key = new_id() if key is None else keys.checked_key(key)
         for note in notes if messages else ():
-            note.shown_by = keys.step(run_of(turn).place.keys_of, key)
+            note.shown_by = note.shown_by or keys.step(run_of(turn).place.keys_of, key)
         await turn.step(messages, key=key, events=[note.event() for note in notes])
     elif notes:
         await turn.publish(*(note.event() for note in notes))

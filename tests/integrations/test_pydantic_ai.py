@@ -87,24 +87,25 @@ async def test_history_comes_back_exactly_and_only_its_text_is_public(connect, t
     asked, answered, returned, _ = (await harness.transcript("chat")).turns[0].messages
     image = hr.MediaBlock("image/png")
     assert asked.blocks[:2] == [hr.TextBlock("Look"), image]
-    assert answered.blocks == [hr.ThinkingBlock("Hmm."), image, hr.ToolCallBlock("c1", "photo", {})]
+    drawn = hr.MediaBlock("image/png", PICTURE.data)
+    assert answered.blocks == [hr.ThinkingBlock("Hmm."), drawn, hr.ToolCallBlock("c1", "photo", {})]
     assert returned.blocks == [hr.ToolResultBlock("c1", [hr.TextBlock("here"), image])]
     public = await public_bytes(harness)
     assert not any(word in public for word in (b"SIGNATURE", b"PROVIDER", b"SECRET"))
 
 
-async def test_a_prompt_with_media_survives_a_failure_before_the_first_request(session):
-    sent, failures = [], [OSError()]
+async def test_a_prompt_with_media_survives_a_stop_before_the_first_request(session):
+    sent, failures = [], [asyncio.CancelledError()]
     agent = Agent(scripted([TextPart("Hi.")], sent=sent))
 
     @agent.system_prompt
-    def rules():
+    async def rules():
         if failures:
             raise failures.pop()
         return "rules"
 
     journal = Journal(session, stream=False)
-    with pytest.raises(OSError):
+    with pytest.raises(asyncio.CancelledError):
         await agent.run(["Look", PICTURE], capabilities=[journal])
     await agent.run("Well?", capabilities=[journal])
     assert [part.content for part in sent[0][0].parts] == ["rules", ["Look", PICTURE], "Well?"]

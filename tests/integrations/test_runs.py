@@ -1,6 +1,7 @@
 """What both integrations promise, through each framework's own runner."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from datetime import timedelta
@@ -10,6 +11,7 @@ import msgspec
 import pytest
 
 import harness_replay as hr
+from harness_replay.operations import export_session, import_session
 from tests.integrations.shops import approve_all, next_gate, prompts, told
 
 streams = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
@@ -171,7 +173,9 @@ async def test_a_failing_tool_is_never_reported_as_a_success(shop, framework, se
 
 
 @streams
-async def test_a_failing_model_keeps_the_prompt(shop, session, stream):
+async def test_a_failing_model_keeps_the_prompt_if_it_had_begun_to_reply(
+    shop, framework, session, stream
+):
     async def fail():
         del shop.hooks["text"]
         raise ConnectionError
@@ -180,7 +184,8 @@ async def test_a_failing_model_keeps_the_prompt(shop, session, stream):
     with pytest.raises(ConnectionError):
         await shop.run(session, "first", stream=stream)
     await shop.run(session, "second", stream=stream)
-    assert (await statuses(session), prompts(shop)) == (["failed", "done"], ["first", "second"])
+    sent = ["first"] * (stream or framework == "openai_agents") + ["second"]
+    assert (await statuses(session), prompts(shop)) == (["failed", "done"], sent)
 
 
 @streams
@@ -336,15 +341,15 @@ async def test_a_stored_final_answer_is_given_again_with_no_request(shop, sessio
 
 
 async def test_the_prompt_of_a_turn_that_died_before_its_run_reaches_the_model(shop, session):
-    with pytest.raises(OSError):
+    with pytest.raises(asyncio.CancelledError):
         async with session.turn("first"):
-            raise OSError
+            raise asyncio.CancelledError
     await shop.run(session, "second")
     await shop.run(session, "third")
     assert prompts(shop) == ["first", "second", "third"]
 
 
-async def test_a_retry_does_not_repeat_an_approved_call(shop, session):
+async def test_a_retry_does_not_repeat_an_approved_call(shop, framework, session):
     async def fail():
         del shop.hooks["after tools"]
         raise ConnectionError
@@ -357,7 +362,10 @@ async def test_a_retry_does_not_repeat_an_approved_call(shop, session):
     failed = (await session.transcript()).turns[0]
     async with session.turn("refund:7", retry_of=failed.id) as turn:
         assert await shop.run(turn) == "All done. "
-    assert (shop.ran, told(shop)) == (["refund:7"], ["refund 7 ok"] * 2)
+    assert (shop.ran, told(shop)) == (
+        ["refund:7"],
+        ["refund 7 ok"] * (1 + (framework == "openai_agents")),
+    )
 
 
 async def test_a_sub_agent_has_a_history_of_its_own(shop, session):
@@ -427,10 +435,24 @@ async def test_a_note_from_a_later_version_is_refused(shop, framework, session):
 
 
 @pytest.mark.parametrize("data", ["gone", {"key": "k"}])
-async def test_a_redacted_outcome_is_a_typed_error(shop, session, data):
-    await session.publish(hr.InternalNote(loop_id="main", topic="tool.outcome", data=data))
-    with pytest.raises(hr.ReplayDecodeError):
-        await shop.run(session, "hello")
+async def test_a_redacted_outcome_is_a_typed_error(shop, harness, connect, tmp_path, data):
+    async with harness.session("chat") as session:
+        live = session.subscribe()
+        run = asyncio.create_task(shop.run(session, "lookup:6 refund:7", wait=True))
+        async for event, _ in live:
+            if isinstance(event, hr.ToolFinished):
+                break
+        await cancelled(run)
+    await export_session(harness, "chat", path := tmp_path / "chat.jsonl")
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    for body in (line.get("body", {}) for line in lines):
+        if body.get("topic") == "tool.outcome":
+            body["data"] = data
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    await import_session(other := await connect("memory:"), path)
+    async with other.session("chat") as session:
+        with pytest.raises(hr.ReplayDecodeError):
+            await shop.run(session, "hello", abandon=True)
 
 
 async def test_damage_raises_before_the_model_is_asked(shop, connect, target):

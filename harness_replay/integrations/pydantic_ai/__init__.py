@@ -1,6 +1,6 @@
 """A Pydantic AI capability that keeps a run, its approvals and its history in a journal."""
 
-from harness_replay.errors import MissingExtraError
+from harness_replay import MissingExtraError
 
 try:
     import pydantic_ai  # noqa: F401

@@ -1,182 +1,196 @@
-"""One Pydantic AI run inside one turn: what is restored, and what is stored when."""
+"""One Pydantic AI run inside one turn: what is stored when."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
 
-import anyio.to_thread
-from pydantic_ai import DeferredToolRequests, PendingModelResponse
 from pydantic_ai import messages as ai
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
 
-from harness_replay._ids import new_id
-from harness_replay.events import types as ev
-from harness_replay.events.messages import Message
-from harness_replay.integrations.approvals import free_key
-from harness_replay.integrations.list_diff import diff_lists
-from harness_replay.integrations.notes import UNKNOWN
-from harness_replay.integrations.pydantic_ai import messages, tools
-from harness_replay.integrations.pydantic_ai.history import PRIVATE, History, HistoryNote
-from harness_replay.session.turn import Turn
-
-
-def last_response(history: Sequence[ai.ModelMessage]) -> ai.ModelResponse | None:
-    return next((m for m in reversed(history) if isinstance(m, ai.ModelResponse)), None)
-
-
-def _results(history: Sequence[ai.ModelMessage]) -> list[ai.ToolReturnPart]:
-    requests = (message for message in history if isinstance(message, ai.ModelRequest))
-    return [p for request in requests for p in request.parts if isinstance(p, ai.ToolReturnPart)]
+from harness_replay import InvalidEventError, Message, Turn
+from harness_replay.integrations.pydantic_ai import messages, requests, tools
+from harness_replay.integrations.pydantic_ai.changes import Mirror
+from harness_replay.integrations.pydantic_ai.history import StoredHistory
+from harness_replay.integrations.pydantic_ai.keys import CallKeys
+from harness_replay.integrations.pydantic_ai.model import Attempt
+from harness_replay.integrations.pydantic_ai.notes import (
+    MessagesNote,
+    ReplyNote,
+    RewriteNote,
+    SnapshotNote,
+    StoredMessage,
+)
+from harness_replay.seam import Note, remark, start_id, store_step
 
 
-def _unanswered(history: Sequence[ai.ModelMessage]) -> list[ai.ToolCallPart]:
-    for place in reversed(range(len(history))):
-        if isinstance(response := history[place], ai.ModelResponse):
-            answered = {part.tool_call_id for part in _results(history[place:])}
-            return [call for call in response.tool_calls if call.tool_call_id not in answered]
-    return []
+def _marks(parts: Iterable[object]) -> set[tuple[object, ...]]:
+    """What tells parts apart when Pydantic AI copies, moves or merges them."""
+    return {
+        (type(part), getattr(part, "tool_call_id", None), getattr(part, "timestamp", None))
+        for part in parts
+    }
 
 
-def _with_results(
-    history: list[ai.ModelMessage], parts: list[ai.ModelRequestPart]
-) -> list[ai.ModelMessage]:
-    parts.sort(key=lambda part: not isinstance(part, ai.ToolReturnPart))
-    return [*history, ai.ModelRequest(parts)] if parts else history
-
-
-def with_every_call_answered(
-    history: list[ai.ModelMessage], stored: History
-) -> list[ai.ModelMessage]:
-    """Close the calls that an earlier turn left open, with what is known of each."""
-    parts: list[ai.ModelRequestPart] = []
-    for call in _unanswered(history):
-        fate = stored.fate_of(stored.key_of(call.tool_call_id, tools.stem_of(call)))
-        parts += tools.stand_in(call, fate or UNKNOWN)
-    return _with_results(history, parts)
-
-
-def _token_in(event: ai.AgentStreamEvent) -> tuple[str, ev.Channel] | None:
-    if isinstance(event, ai.PartStartEvent):
-        if isinstance(event.part, ai.TextPart):
-            return event.part.content, "text"
-        if isinstance(event.part, ai.ThinkingPart):
-            return event.part.content, "thinking"
-    elif isinstance(event, ai.PartDeltaEvent):
-        if isinstance(event.delta, ai.TextPartDelta):
-            return event.delta.content_delta, "text"
-        if isinstance(event.delta, ai.ThinkingPartDelta):
-            return event.delta.content_delta or "", "thinking"
-    return None
+def _last_requests(history: Sequence[ai.ModelMessage]) -> Sequence[ai.ModelMessage]:
+    start = len(history)
+    while start and isinstance(history[start - 1], ai.ModelRequest):
+        start -= 1
+    return history[start:]
 
 
 class Recorder:
-    def __init__(self, turn: Turn, stored: History, restored: Sequence[ai.ModelMessage]) -> None:
+    def __init__(self, turn: Turn, stored: StoredHistory, history: list[ai.ModelMessage]) -> None:
         self.turn = turn
-        # The model has answered, and the answer is not stored yet.
-        self._responded = False
+        run_id, reply = stored.run_of(turn.id), stored.last_reply
+        self.keys = CallKeys(set(stored.keys.get(run_id, ())))
         # Prompts that no `TurnStarted` shows.
         self.unshown: list[Message] = []
-        self._stored = stored
-        self._shown = {(part.tool_call_id, part.timestamp) for part in _results(restored)}
-        self._given_keys: set[str] = set()
+        self._mirror = Mirror(stored.messages)
+        # A request that shows nothing leaves the history with the event that it follows from.
+        self._cause: str | None = start_id(run_id)
+        if reply is not None and stored.run_of(reply.turn_id) == run_id:
+            self._cause = reply.step_id
+            if (response := messages.last_response(history)) is not None:
+                self.keys.recall(response, reply.calls)
+        # The parts after the last response that are stored already, or that nobody is shown.
+        self._known = _marks(part for m in _last_requests(history) for part in m.parts)
         self._lock = asyncio.Lock()
+        self._awaits_reply = False
+        self._attempt: Attempt | None = None
+        self._number = 0
         # The parts of the response in flight, until it is stored.
-        self._parts: dict[int, ai.ModelResponsePart] | None = None
+        self._parts: dict[int, ai.ModelResponsePart] = {}
 
-    def request_sent(self) -> None:
-        self._parts = {}
+    async def snapshot(self, history: list[ai.ModelMessage]) -> None:
+        stored = await self._mirror.match(history)
+        with contextlib.suppress(InvalidEventError):  # Too large; it would only have saved time.
+            await self.turn.publish(SnapshotNote(messages=stored).event())
+            self._mirror.stored = stored
 
-    def response_received(self) -> None:
-        self._responded, self._parts = self._parts is not None, None
+    def expect_reply(self) -> None:
+        self._awaits_reply, self._parts = True, {}
+
+    async def begin_attempt(
+        self,
+        model: Model,
+        sent: list[ai.ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> Attempt:
+        if (earlier := self._attempt) is not None:
+            if sent and sent[-1].state == "suspended" and earlier.recorded is None:
+                earlier.is_continued = True
+                return earlier
+            await earlier.reject()
+        self.expect_reply()
+        request = requests.request_of(model, await self._mirror.as_sent(sent), settings, parameters)
+        return await self._new_attempt(request)
+
+    async def _new_attempt(self, request: object) -> Attempt:
+        self._number, self._attempt = await Attempt.begin(self.turn, self._number, request)
+        return self._attempt
 
     def on_stream_event(self, event: ai.AgentStreamEvent) -> None:
-        if token := _token_in(event):
-            self.turn.delta(token[0], channel=token[1])
-        if self._parts is not None and isinstance(event, (ai.PartStartEvent, ai.PartEndEvent)):
-            if isinstance(event, ai.PartStartEvent) and event.index == 0:
-                self._parts.clear()  # Another attempt.
+        if self._attempt is not None:
+            self._attempt.on_stream_event(event)
+        if self._awaits_reply and isinstance(event, (ai.PartStartEvent, ai.PartEndEvent)):
             self._parts[event.index] = event.part
 
-    async def store(self, history: Sequence[ai.ModelMessage]) -> None:
-        """Store how the history has changed, and show what is new, in one batch."""
-        async with self._lock:
-            await self._store(list(history))
+    async def end_attempt(self, error: BaseException | None) -> None:
+        """The run is over, or has gone on without a response."""
+        attempt, self._attempt, self._awaits_reply = self._attempt, None, False
+        if attempt is None:
+            return
+        if error is None:
+            await attempt.reject()
+        elif isinstance(error, Exception):
+            await attempt.claim.fail(error)
+        else:
+            attempt.claim.abandon()
 
     async def store_response(self, history: Sequence[ai.ModelMessage]) -> None:
         """Before anything acts on a response, it is stored."""
         async with self._lock:
-            if self._parts:
+            if not self._awaits_reply:
+                return
+            history, attempt = list(history), self._attempt
+            if self._parts and not (history and isinstance(history[-1], ai.ModelResponse)):
                 # `run_stream` acts on its last response before the history has it. This copy
                 # stands in until the run ends.
-                history = [*history, ai.ModelResponse(list(self._parts.values()))]
-                self._responded, self._parts = True, None
-            if self._responded:
-                await self._store(list(history))
-
-    async def store_last_results(
-        self, history: list[ai.ModelMessage], output: object, output_call_id: str | None
-    ) -> None:
-        """`run_stream` shows no hook the results of its last calls, so they are rebuilt."""
-        waiting = set()
-        if isinstance(output, DeferredToolRequests):
-            waiting = {call.tool_call_id for call in output.calls}
-        parts: list[ai.ModelRequestPart] = []
-        for call in _unanswered(history):
-            if call.tool_call_id in waiting or isinstance(output, PendingModelResponse):
-                continue
-            if fate := self._stored.fate_of(self.key_of(call)):
-                parts += tools.stand_in(call, fate)
+                so_far = (
+                    attempt.stream.get() if attempt and attempt.stream else ai.ModelResponse([])
+                )
+                parts = list(self._parts.values())
+                history.append(dataclasses.replace(so_far, parts=parts, state="complete"))
+            if history and isinstance(response := history[-1], ai.ModelResponse):
+                # With no attempt, a hook has answered in the model's place.
+                await self._store_reply(history, response, attempt or await self._new_attempt(None))
             else:
-                parts.append(tools.after_the_end(call, call.tool_call_id == output_call_id))
-        if parts:
-            await self.store(_with_results(history, parts))
+                await self.end_attempt(None)
 
-    def key_of(self, call: ai.ToolCallPart) -> str:
-        """A call that is in no response, as when one tool calls another, gets a new key."""
-        stem = tools.stem_of(call)
-        ours = self._stored.calls_turn == self.turn.id
-        known = self._stored.key_of(call.tool_call_id, stem) if ours else None
-        return known or self._new_key(call)
+    async def _store_reply(
+        self, history: list[ai.ModelMessage], response: ai.ModelResponse, attempt: Attempt
+    ) -> None:
+        mirror = self._mirror
+        earlier = await mirror.match(history[:-1])
+        rewrite = RewriteNote.between(mirror.stored, earlier)
+        more = [rewrite.event()] if rewrite else []
+        calls = self.keys.assign(response, attempt.key)
+        recorded = attempt.recorded and attempt.recorded.message
+        reply = (
+            StoredMessage(recorded.id, recorded.text) if recorded else StoredMessage.of(response)
+        )
+        reply.live = response
+        mirror.stored, self._cause = [*earlier, reply], attempt.claim.step_id
+        self._attempt, self._awaits_reply, self._known = None, False, set()
+        if attempt.recorded is None:
+            await attempt.accept(response, ReplyNote(message=reply, calls=calls), [*more])
+        elif more:
+            await self.turn.publish(*more)
 
-    def _new_key(self, call: ai.ToolCallPart) -> str:
-        if call.ui_visibility == "private":
-            return PRIVATE + new_id()
-        stored = self._stored
-        self._given_keys.update(stored.fates[self.turn.id])
-        if stored.calls_turn == self.turn.id:
-            self._given_keys |= stored.keys
-        key = free_key(tools.stem_of(call), self._given_keys)
-        self._given_keys.add(key)
-        return key
+    async def store(
+        self, history: Sequence[ai.ModelMessage], prompts: Sequence[tuple[object, str]] = ()
+    ) -> None:
+        """Store how the history has changed, and show its new results, in one batch.
 
-    async def _store(self, history: list[ai.ModelMessage]) -> None:
-        stored = self._stored
-        await stored.catch_up()
-        # All of it, every time: processors and dynamic prompts change old messages in place.
-        texts = await anyio.to_thread.run_sync(lambda: [messages.dump(m) for m in history])
-        response = last_response(history) if self._responded else None
-        if texts == stored.texts and response is None:
-            return
-        note = HistoryNote(messages=diff_lists(stored.texts, texts))
-        shown: list[Message] = []
-        for message in history:
-            if message is response:
-                shown += messages.shown_response(response)
-                note.calls = [
-                    (call.tool_call_id, self._new_key(call)) for call in response.tool_calls
-                ]
-            shown += self._newly_shown(message)
-        shown += self.unshown
-        self._responded, self.unshown = False, []
-        if shown or response is not None:
-            await self.turn.step(shown, events=[note.event()])
-        else:
-            await self.turn.publish(note.event())
-        await stored.catch_up()
+        `prompts` has each request that holds an earlier turn's prompt, with that turn's id.
+        """
+        async with self._lock:
+            history, mirror = list(history), self._mirror
+            last = _last_requests(history)
+            shown = self._show_results(last) + self.unshown
+            new = await mirror.match(history)
+            causes = {id(request): start_id(turn_id) for request, turn_id in prompts}
+            kept = len(new)
+            while kept > len(new) - len(last) and self._is_new(new[kept - 1], history[kept - 1]):
+                kept -= 1
+            notes: list[Note] = [
+                MessagesNote(messages=[message], shown_by=causes.get(id(message.live)))
+                for message in new[kept:]
+            ]
+            for note in notes:
+                note.shown_by = note.shown_by or (None if shown else self._cause)
+            rewrite = RewriteNote.between(mirror.stored, new[:kept])
+            mirror.stored, self.unshown = new, []
+            self._known |= _marks(part for request in last for part in request.parts)
+            await store_step(self.turn, shown, *notes, *filter(None, [rewrite]))
 
-    def _newly_shown(self, message: ai.ModelMessage) -> list[Message]:
+    def know(self, history: Sequence[ai.ModelMessage]) -> None:
+        """These messages are none of the run's own, so nothing of them is shown."""
+        self._known |= _marks(part for message in history for part in message.parts)
+
+    def _is_new(self, stored: StoredMessage, request: ai.ModelMessage) -> bool:
+        return self._known.isdisjoint(_marks(request.parts)) and stored not in self._mirror.stored
+
+    def _show_results(self, last: Sequence[ai.ModelMessage]) -> list[Message]:
+        """People see a result as the tool gave it. The model also reads what the approver said."""
         shown = []
-        for part in _results([message]):
-            if (part.tool_call_id, part.timestamp) not in self._shown:
-                self._shown.add((part.tool_call_id, part.timestamp))
+        for part in (part for request in last for part in request.parts):
+            if isinstance(part, ai.ToolReturnPart) and self._known.isdisjoint(_marks([part])):
                 if blocks := messages.shown_result(part):
                     shown.append(Message("tool", blocks))
+                for _, key in self.keys.find(part.tool_call_id, part.tool_name)[:1]:
+                    tools.add_remark(part, remark(self.turn, key, str(part.content)))
         return shown

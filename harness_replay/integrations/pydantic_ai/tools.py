@@ -1,87 +1,105 @@
-"""Running a Pydantic AI tool at most once, and answering a call from what the journal knows."""
+"""Running a Pydantic AI tool under a claim, and answering a call from what the journal knows."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ToolFailed, ToolReturn
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed, ToolReturn
 from pydantic_ai import messages as ai
-from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from harness_replay.errors import OutcomeUnknownError, ToolFailedError
-from harness_replay.integrations.approvals import key_stem
-from harness_replay.integrations.notes import UNKNOWN, Fate
+from harness_replay import ToolCall
 from harness_replay.integrations.pydantic_ai import messages
-from harness_replay.session.turn import Turn
+from harness_replay.seam import Outcome, ToolClaim
 
-# The one field of a stored outcome. Anything else is a result given to `Session.settle`.
-_OUTCOME = "pydantic_ai.v1"
+# A tool that asks for approval from inside is started twice: before the gate, and after it.
+APPROVED = "-approved"
+UNKNOWN = Outcome("unknown", ToolCall("", "", state="unknown").explanation)
+
+# The one field of a stored result. Anything else was given to `Session.settle`.
+_RESULT = "pydantic_ai.v1"
+# What a tool raises to speak to the model.
+_FOR_THE_MODEL = (ModelRetry, ToolFailed)
 
 
-def stem_of(call: ai.ToolCallPart) -> str:
-    return key_stem(call.tool_name, messages.arguments_of(call))
-
-
-async def run_once(
-    turn: Turn, key: str, call: ai.ToolCallPart, tool: Callable[[], Awaitable[Any]]
-) -> Any:
+async def run(claim: ToolClaim, call: ai.ToolCallPart, tool: Callable[[], Awaitable[Any]]) -> Any:
     """The first run gives the tool's own object or exception; a repeat, the stored copy."""
-    returned: list[Any] = []
-    started = False
-
-    async def stored_outcome() -> dict[str, Any]:
-        nonlocal started
-        started = True
-        try:
-            returned.append(await tool())
-        except (ApprovalRequired, CallDeferred) as deferral:
-            returned.append(deferral)
-            kind = deferral.kind if isinstance(deferral, CallDeferred) else "approval"
-            metadata = to_jsonable_python(deferral.metadata, fallback=str, bytes_mode="base64")
-            return {_OUTCOME: {"deferred": kind, "metadata": metadata}}
-        return {_OUTCOME: _stored(call, returned[0])}
-
-    name = "private tool" if call.ui_visibility == "private" else call.tool_name
+    if (earlier := await claim.begin()) is not None:
+        result = _restored(earlier.result) if earlier.has_result else _without_result(earlier)
+        if isinstance(result, Exception):
+            raise result
+        return result
     try:
-        outcome = await turn.once(
-            key, stored_outcome, tool_name=name, tool_call_id=call.tool_call_id
-        )
-    except (OutcomeUnknownError, ToolFailedError) as error:
-        if started:  # The tool's own error, from a journal that it uses itself.
+        try:
+            with claim.running():
+                result = await tool()
+        except (ApprovalRequired, CallDeferred) as deferral:
+            kind = deferral.kind if isinstance(deferral, CallDeferred) else "approval"
+            metadata = messages.jsonable(deferral.metadata)
+            await claim.finish({_RESULT: {"deferred": kind, "metadata": metadata}})
             raise
-        fate = UNKNOWN if isinstance(error, OutcomeUnknownError) else Fate("failed")
-        raise ToolFailed(fate.told) from None
-    result = returned[0] if returned else _restored(outcome)
-    if isinstance(result, (ApprovalRequired, CallDeferred)):
-        raise result
-    return result
+        except Exception as error:
+            kinds = (kind(str(error)) for kind in _FOR_THE_MODEL if isinstance(error, kind))
+            await claim.fail(next(kinds, error))
+            raise
+        await claim.finish({_RESULT: _stored(call, result)})
+        return result
+    finally:
+        claim.abandon()
 
 
-def stand_in(call: ai.ToolCallPart, fate: Fate) -> list[ai.ModelRequestPart]:
-    """The result of a call whose turn ended without one."""
-    part = ai.ToolReturnPart(
-        call.tool_name, fate.told, call.tool_call_id, ui_visibility=call.ui_visibility
+def _without_result(outcome: Outcome) -> Exception | ToolReturn[Any]:
+    return _raised_in(outcome) or (
+        ToolReturn(outcome.explanation)
+        if outcome.state == "done"
+        else ToolFailed(outcome.explanation)
     )
-    result = _restored(fate.result) if fate.status == "done" else None
+
+
+def _raised_in(outcome: Outcome) -> Exception | None:
+    name, _, text = (outcome.error or "").partition(": ")
+    return next((kind(text) for kind in _FOR_THE_MODEL if kind.__name__ == name), None)
+
+
+def stand_in(call: ai.ToolCallPart, outcome: Outcome) -> list[ai.ModelRequestPart]:
+    """The result of a call that has none in the history."""
+    part = _result_of(call, outcome.explanation)
+    parts: list[ai.ModelRequestPart] = [part]
+    result = _restored(outcome.result) if outcome.has_result else None
     if isinstance(result, ToolReturn):
         part.content, part.metadata = result.return_value, result.metadata
-        return [part, *([ai.UserPromptPart(result.content)] if result.content else [])]
-    if result is not None:
-        part.content = (Fate("held") if isinstance(result, ApprovalRequired) else UNKNOWN).told
-    part.outcome = "failed" if fate.status == "failed" else "interrupted"
-    return [part]
+        parts += [ai.UserPromptPart(result.content)] if result.content else []
+    elif result is not None:
+        waits = isinstance(result, ApprovalRequired)
+        part.content = ToolCall("", "").explanation if waits else UNKNOWN.explanation
+        part.outcome = "interrupted"
+    elif outcome.state != "done":
+        part.outcome = "failed" if outcome.state == "failed" else "interrupted"
+    add_remark(part, outcome.remark)
+    return parts
 
 
 def after_the_end(call: ai.ToolCallPart, is_output: bool) -> ai.ToolReturnPart:
     """The result of a call that came with the final answer, and that no tool ran for."""
-    part = ai.ToolReturnPart(
-        call.tool_name,
-        "Final result processed.",
-        call.tool_call_id,
-        ui_visibility=call.ui_visibility,
-    )
+    part = _result_of(call, "Final result processed.")
     if not is_output:
         part.content, part.outcome = "Not run: the run had its final result.", "skipped"
     return part
+
+
+def add_remark(part: ai.ToolReturnPart, remark: str | None) -> None:
+    if remark is None:
+        return
+    if isinstance(part.content, str):
+        part.content = f"{part.content}\n\n{remark}"
+    elif isinstance(part.content, list) and part.files:  # Files count only at the top of a list.
+        part.content = [*part.content, remark]
+    else:
+        part.content = [part.content, remark]
+
+
+def _result_of(call: ai.ToolCallPart, text: str) -> ai.ToolReturnPart:
+    return ai.ToolReturnPart(
+        call.tool_name, text, call.tool_call_id, ui_visibility=call.ui_visibility
+    )
 
 
 def _stored(call: ai.ToolCallPart, result: Any) -> dict[str, Any]:
@@ -95,20 +113,20 @@ def _stored(call: ai.ToolCallPart, result: Any) -> dict[str, Any]:
         parts.append(ai.UserPromptPart(whole.content))
     try:
         return {"request": messages.dump(ai.ModelRequest(parts)), "tools": whole.tools}
-    except PydanticSerializationError:  # The tool has run all the same; that must be recorded.
+    except (ValueError, RecursionError):  # The tool has run all the same; that must be recorded.
         return {}
 
 
-def _restored(outcome: Any) -> ToolReturn[Any] | ApprovalRequired | CallDeferred:
-    if not (isinstance(outcome, dict) and outcome.keys() == {_OUTCOME}):
-        return ToolReturn(outcome)
-    stored = outcome[_OUTCOME]
+def _restored(result: Any) -> ToolReturn[Any] | ApprovalRequired | CallDeferred:
+    if not (isinstance(result, dict) and result.keys() == {_RESULT}):
+        return ToolReturn(result)
+    stored = result[_RESULT]
     if stored.get("deferred") == "approval":
         return ApprovalRequired(stored["metadata"])
     if "deferred" in stored:
         return CallDeferred(stored["metadata"], kind=stored["deferred"])
     if "request" not in stored:
-        return ToolReturn(Fate("done").told)
+        return ToolReturn(ToolCall("", "", state="done").explanation)
     parts: Any = messages.load([stored["request"]])[0].parts
     return ToolReturn(
         parts[0].content,
