@@ -41,7 +41,9 @@ class ToolClaim:
 
     A call is run at most once unless it is `repeatable`. `arguments` are recorded, and a known key
     with other arguments raises `IdempotencyCollisionError`. Turn `check_arguments` off if the key
-    already tells calls apart, and validation may give other values each time.
+    already tells calls apart, and validation may give other values each time. Set `delegates`
+    if the tool only runs an agent whose model calls have keys that begin with this key and a
+    slash: a re-run then enters it.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class ToolClaim:
         tool_call_id: str | None = None,
         repeatable: bool = False,
         check_arguments: bool = True,
+        delegates: bool = False,
     ) -> None:
         run = run_of(turn)
         run.check_running()
@@ -70,6 +73,7 @@ class ToolClaim:
             tool_call_id=tool_call_id,
         )
         self._work.checks_arguments = check_arguments
+        self._work.delegates = delegates
         self._is_open = False
 
     async def begin(self) -> Outcome | None:
@@ -82,7 +86,8 @@ class ToolClaim:
         except OutcomeUnknownError:
             return _without_result("unknown")
         except ToolFailedError:
-            return Outcome("failed", explain("failed"), error=self._work.earlier_error)
+            error, told = self._work.earlier_error, self._work.told
+            return Outcome("failed", told or explain("failed"), error=error)
         except ResultNotStoredError:
             return _without_result("done")
         if earlier is not None:
@@ -104,14 +109,23 @@ class ToolClaim:
             with contextlib.suppress(ResultNotStoredError):
                 await self._work.finish(result)
 
-    async def fail(self, error: Exception) -> None:
-        """Store the exception's class and text. If cancelled, they are stored all the same."""
+    async def fail(self, error: Exception, *, told: str | None = None) -> None:
+        """Store the exception's class and text. If cancelled, they are stored all the same.
+
+        `told` is what the framework gives the model in place of a result, if its run goes on.
+        A later attempt gets it as the `explanation`.
+        """
         if self._close():
+            self._work.told = told
             await self._work.fail(error)
 
-    def abandon(self) -> None:
-        """Record that the tool was cut off, so that its outcome is unknown. Never waits."""
+    def abandon(self, *, put_off: bool = False) -> None:
+        """Record that the tool was cut off, so that its outcome is unknown. Never waits.
+
+        With `put_off`, it stays under way: it has stopped only so that its turn can pause.
+        """
         if self._close():
+            self._work.is_put_off = put_off
             self._work.abandon()
 
     def _close(self) -> bool:

@@ -124,6 +124,12 @@ class ToolWork(KeyedWork[Any]):
         self.checks_arguments = True
         # The exception's class and text, once `begin` has found that an earlier attempt raised.
         self.earlier_error: str | None = None
+        # What a framework gave the model in place of the result of the attempt that raised.
+        self.told: Any = None
+        # Set if the call stops only so that its turn can pause.
+        self.is_put_off = False
+        # Set if the tool only runs an agent whose own calls are keyed work.
+        self.delegates = False
         self._earlier_subagents = len(run.subagents)
 
     @property
@@ -173,6 +179,7 @@ class ToolWork(KeyedWork[Any]):
         if outcome.unstored:
             return self._not_stored(outcome)
         if outcome.error is not None:
+            self.told = outcome.result
             return self.failed_error(outcome.error)
         return Finished(self._decoded(to_json(outcome.result)))
 
@@ -209,7 +216,7 @@ class ToolWork(KeyedWork[Any]):
         return self._not_stored(outcome)
 
     async def _store_failure(self, error: Exception) -> None:
-        await self._store(ToolOutcome(error=describe(error)), details_of(error))
+        await self._store(ToolOutcome(self.told, describe(error)), details_of(error))
 
     async def _store(self, outcome: ToolOutcome, raised: Raised | None = None) -> None:
         control = self.run.control
@@ -225,7 +232,7 @@ class ToolWork(KeyedWork[Any]):
         # If this run has been stopped, a later one may have started the key again.
         is_ours = control.runs.get(turn_id) is self.run
         if is_ours and turn is not None and self.key in turn.running_tools:
-            put_off = self.policy == "repeatable" and self.run.root.pausing
+            put_off = self.is_put_off or (self.policy == "repeatable" and self.run.root.pausing)
             await control.commit([_finished(self.started, "unknown", put_off=put_off)])
 
     def failed_error(self, description: str) -> ToolFailedError:

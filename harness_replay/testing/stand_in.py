@@ -56,6 +56,7 @@ class TurnStandIn:
         self._awaited = dict.fromkeys(a for a in turn.attempts if a not in optional)
         self._pacing = Pacing(turn, self._awaited)
         self._real: dict[KeyedWork[Any], ToolAttempt] = {}
+        self._entered: dict[KeyedWork[Any], ToolAttempt] = {}
         self._questions: dict[str, Question] = {}
         self.used: list[Attempt] = []
         self.differences: list[Difference] = []
@@ -72,9 +73,25 @@ class TurnStandIn:
             return await self._answer_model(work, await self._take(work.record_id, what))
         assert isinstance(work, ToolWork)
         what = _named(f"call of {work.started.name}", work.key)
-        return await self._answer_tool(work, await self._take(work.record_id, what))
+        attempt = await self._take(work.record_id, what)
+        if not self._enters(work):
+            return await self._answer_tool(work, attempt)
+        # Each pause of its agent stored another start, and a re-run does not pause.
+        while not attempt.has_outcome and self._unused[work.record_id]:
+            self._pacing.end(attempt)
+            attempt = await self._take(work.record_id, what)
+        assert isinstance(attempt, ToolAttempt)
+        await self._compare_call(work, attempt)
+        self._entered[work] = attempt
+        return None
+
+    def _enters(self, work: ToolWork) -> bool:
+        """Whether the tool only runs an agent, whose model calls the recording holds."""
+        calls = (attempt for attempt in self._turn.attempts if isinstance(attempt, ModelAttempt))
+        return work.delegates and any(call.note.key.startswith(f"{work.key}/") for call in calls)
 
     async def finishing(self, work: KeyedWork[Any], result: Any) -> Any:
+        self._leave(work)
         if work not in self._real:
             return result
         try:
@@ -86,12 +103,18 @@ class TurnStandIn:
         return recorded.get("result", result)
 
     async def failing(self, work: KeyedWork[Any], error: Exception) -> None:
+        self._leave(work)
         if work in self._real:
             await self._judge_real_tool(work, {"error": describe(error)})
 
     def abandoning(self, work: KeyedWork[Any]) -> None:
+        self._leave(work)
         if self._real.pop(work, None) is not None:
             self._pacing.real_tools -= 1
+
+    def _leave(self, work: KeyedWork[Any]) -> None:
+        if (attempt := self._entered.pop(work, None)) is not None:
+            self._pacing.end(attempt)
 
     async def open_gate(
         self, gate: ev.Gate, store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]]
@@ -232,12 +255,15 @@ class TurnStandIn:
             if not await self._compare(attempt.seq, "request", *pair):
                 self.new_requests[attempt.noted_at.seq] = got
 
+    async def _compare_call(self, work: ToolWork, attempt: ToolAttempt) -> None:
+        await self._compare(attempt.seq, "tool", attempt.started.name, work.started.name)
+        pair = _flat(attempt.arguments), _flat(work.arguments)
+        await self._compare(attempt.seq, "arguments", *pair)
+
     async def _answer_tool(self, work: ToolWork, attempt: Attempt) -> Finished[Any] | None:
         assert isinstance(attempt, ToolAttempt)
         name, outcome = work.started.name, attempt.outcome
-        await self._compare(attempt.seq, "tool", attempt.started.name, name)
-        pair = _flat(attempt.arguments), _flat(work.arguments)
-        await self._compare(attempt.seq, "arguments", *pair)
+        await self._compare_call(work, attempt)
         # Then the code learnt of its end from the journal, and so it must now.
         is_hearsay = work.policy == "at most once" and self._turn.was_resumed_right_after(attempt)
         if outcome is None:
@@ -253,8 +279,9 @@ class TurnStandIn:
             if outcome.get("unstored"):
                 raise await work.store_without_result(str(outcome.get("error")))
             if (description := outcome.get("error")) is not None:
+                work.told = outcome.get("result")
                 error = await _fail(work, str(description), outcome.get("raised"))
-                raise work.failed_error(description) if is_hearsay else error
+                raise work.failed_error(description) if is_hearsay or work.told else error
             return Finished(await work.finish(outcome.get("result")))
         finally:
             self._pacing.end(attempt)

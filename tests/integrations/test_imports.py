@@ -10,10 +10,7 @@ import harness_replay as hr
 from tests.test_public_api import MODULES
 
 FOLDER = Path(hr.__file__).parent / "integrations"
-NOT_PORTED = {"openai_agents", "approvals.py", "notes.py"}
-SOURCES = [
-    p for p in sorted(FOLDER.rglob("*.py")) if p.relative_to(FOLDER).parts[0] not in NOT_PORTED
-]
+SOURCES = sorted(FOLDER.rglob("*.py"))
 
 
 def private_names(source):

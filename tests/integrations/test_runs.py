@@ -173,9 +173,7 @@ async def test_a_failing_tool_is_never_reported_as_a_success(shop, framework, se
 
 
 @streams
-async def test_a_failing_model_keeps_the_prompt_if_it_had_begun_to_reply(
-    shop, framework, session, stream
-):
+async def test_a_failing_model_keeps_the_prompt_if_it_had_begun_to_reply(shop, session, stream):
     async def fail():
         del shop.hooks["text"]
         raise ConnectionError
@@ -184,7 +182,7 @@ async def test_a_failing_model_keeps_the_prompt_if_it_had_begun_to_reply(
     with pytest.raises(ConnectionError):
         await shop.run(session, "first", stream=stream)
     await shop.run(session, "second", stream=stream)
-    sent = ["first"] * (stream or framework == "openai_agents") + ["second"]
+    sent = ["first"] * stream + ["second"]
     assert (await statuses(session), prompts(shop)) == (["failed", "done"], sent)
 
 
@@ -349,7 +347,7 @@ async def test_the_prompt_of_a_turn_that_died_before_its_run_reaches_the_model(s
     assert prompts(shop) == ["first", "second", "third"]
 
 
-async def test_a_retry_does_not_repeat_an_approved_call(shop, framework, session):
+async def test_a_retry_does_not_repeat_an_approved_call(shop, session):
     async def fail():
         del shop.hooks["after tools"]
         raise ConnectionError
@@ -362,10 +360,7 @@ async def test_a_retry_does_not_repeat_an_approved_call(shop, framework, session
     failed = (await session.transcript()).turns[0]
     async with session.turn("refund:7", retry_of=failed.id) as turn:
         assert await shop.run(turn) == "All done. "
-    assert (shop.ran, told(shop)) == (
-        ["refund:7"],
-        ["refund 7 ok"] * (1 + (framework == "openai_agents")),
-    )
+    assert (shop.ran, told(shop)) == (["refund:7"], ["refund 7 ok"])
 
 
 async def test_a_sub_agent_has_a_history_of_its_own(shop, session):

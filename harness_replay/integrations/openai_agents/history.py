@@ -1,147 +1,198 @@
-"""The notes that hold an OpenAI Agents session, and their fold."""
+"""The items that a model is sent, from the notes of a history."""
 
+import itertools
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
-from harness_replay.events import types as ev
-from harness_replay.events.base import Event
-from harness_replay.integrations.list_diff import ListDiff, apply_diff
-from harness_replay.integrations.notes import UNKNOWN, Fate, Note, Notes
-from harness_replay.integrations.openai_agents import items
+from harness_replay import Event, MessagesRetracted, StepDone, ToolCall, TurnStarted
+from harness_replay.integrations.openai_agents import items, version1
 from harness_replay.integrations.openai_agents.items import Item
-from harness_replay.session.controller import Controller
-
-# A run's state is cut here, so that what it shares with the one before is stored once.
-STATE_SEAM = "},"
-
-
-class ItemsNote(Note):
-    topic = "openai_agents.v1.items"
-
-    items: list[str]
-    # The public event that shows them.
-    shown_by: str | None = None
-    # The agent that was running.
-    agent: str | None = None
-
-
-class RemovedNote(Note):
-    topic = "openai_agents.v1.removed"
-
-    count: int
+from harness_replay.integrations.openai_agents.notes import (
+    NOTES,
+    DroppedNote,
+    InnerReplyNote,
+    ItemsNote,
+    KeptNote,
+    Place,
+    ReplyNote,
+    SnapshotNote,
+    V1RemovedNote,
+)
+from harness_replay.integrations.openai_agents.shown import shown
+from harness_replay.seam import Conversation, History, HistoryEntry, Outcome, start_id
 
 
-class StateNote(Note):
-    topic = "openai_agents.v1.state"
-
-    state: ListDiff
-    # The key of each interruption, in the state's order.
-    keys: list[str]
-    # The places of the items that are stored, and that the SDK has yet to hand over.
-    ahead: list[int] = []
-
-
-class Entry(NamedTuple):
+class StoredItem(NamedTuple):
     text: str
+    # None for an item that no note holds, such as the output of a call that never got one.
+    place: Place | None
     shown_by: str | None
     turn_id: str | None
+    seq: int = 0
 
 
-class History(Notes):
-    prefix = "openai_agents."
-    kinds = (ItemsNote, RemovedNote, StateNote)
+def items_in(entry: HistoryEntry) -> list[StoredItem]:
+    event, seq, note = entry
+    if not isinstance(note, ItemsNote) or isinstance(note, InnerReplyNote):
+        return []
+    name = (isinstance(note, ReplyNote) and note.shown_by) or event.event_id
+    turn_id = note.turn_id if isinstance(note, KeptNote) else event.turn_id
+    return [
+        StoredItem(text, (name, index), note.shown_by, turn_id, seq)
+        for index, text in enumerate(note.items)
+    ]
 
-    def __init__(self, control: Controller, loop_id: str | None) -> None:
-        super().__init__(control, loop_id)
-        self.entries: list[Entry] = []
-        self.state_pieces: list[str] = []
-        # By turn: its last state, unless the run has got further since; and its last agent.
-        self.pauses: dict[str | None, StateNote] = {}
-        self.agents: dict[str | None, str | None] = {}
-        self._call_keys: dict[tuple[str | None, str | None], tuple[int, str]] = {}
-        self._after_removal = False
 
-    def fold(self, event: Event) -> None:
-        super().fold(event)
-        self._after_removal = (
-            isinstance(event, ev.InternalNote) and event.topic == RemovedNote.topic
-        )
-        if isinstance(event, (ev.ToolStarted, ev.GateOpened)):
-            call = event.gate if isinstance(event, ev.GateOpened) else event
-            self._call_keys[event.turn_id, call.tool_call_id] = (len(self.entries), call.key)
-
-    def fold_note(self, note: Note, turn_id: str | None) -> None:
+async def live_items(conversation: Conversation, history: History) -> list[StoredItem]:
+    """The items that have not been dropped or retracted, in order."""
+    found: list[StoredItem] = []
+    dropped: set[Place] = set()
+    # Turns that began with a prompt, and in which nothing has answered it or passed it on.
+    unsent: dict[str | None, int] = {}
+    has_v1_removal = False
+    for entry in history.entries:
+        event, _, note = entry
         if isinstance(note, ItemsNote):
-            for text in note.items:
-                json.loads(text)  # Here, a failure can name its seq.
-            self.entries += (Entry(text, note.shown_by, turn_id) for text in note.items)
-            self.pauses.pop(turn_id, None)
-            self.agents[turn_id] = note.agent
-            if turn_id is not None:
-                self.unsent.clear()
-        elif isinstance(note, RemovedNote):
-            if not 0 < note.count <= len(self.entries):
-                raise ValueError("it removes items that no earlier note holds")
-            del self.entries[-note.count :]
-            if not self.entries:
-                self.unsent.clear()
-        elif isinstance(note, StateNote):
-            apply_diff(self.state_pieces, note.state)
-            self.pauses = {turn_id: note}
-
-    def retract(self, event_ids: set[str], turn_ids: set[str | None]) -> None:
-        super().retract(event_ids, turn_ids)
-        if not self._after_removal:  # Our own removals say exactly which items go.
-            self.entries = [
-                entry
-                for entry in self.entries
-                if not (
-                    entry.shown_by in event_ids if entry.shown_by else entry.turn_id in turn_ids
-                )
-            ]
-
-    def stand_ins(self, for_turn: str) -> list[tuple[Item, Fate]]:
-        """Outputs for the calls that unfinished turns left open, with what is known of each."""
-        waiting: dict[str, tuple[int, Item]] = {}
-        start = len(self.entries)
-        while start and self.entries[start - 1].turn_id not in self.done_turns:
-            start -= 1
-        for place, entry in enumerate(self.entries[start:], start):
-            item = json.loads(entry.text)
-            if items.is_call(item) and entry.turn_id is not None:
-                waiting[items.call_id_of(item)] = (place, item)
-            elif items.is_output(item):
-                waiting.pop(items.call_id_of(item), None)
-        outputs = []
-        for call_id, (place, call) in waiting.items():
-            turn_id = self.entries[place].turn_id
-            if turn_id != for_turn and turn_id in self.control.runs:
-                continue  # It is running, and will answer its own calls.
-            named_at, key = self._call_keys.get((turn_id, call_id), (0, ""))
-            # A key from before the call was stored belongs to an earlier call with its id.
-            fate = self.fates[turn_id].get(key, UNKNOWN) if named_at > place else UNKNOWN
-            if (output := items.stand_in(call, told(fate))) is not None:
-                outputs.append((output, fate))
-        return outputs
+            unsent.pop(event.turn_id, None)
+            # A note with nothing to show goes with its turn.
+            if note.shown_by or not history.is_retracted(start_id(event.turn_id or "")):
+                found += items_in(entry)
+        elif isinstance(note, DroppedNote):
+            dropped.update(note.places)
+        elif isinstance(note, V1RemovedNote):
+            has_v1_removal = True
+        elif isinstance(event, TurnStarted):
+            unsent[event.turn_id] = len(found)
+            found.append(StoredItem("", None, event.event_id, event.turn_id))
+        elif isinstance(event, StepDone):
+            if not event.partial:
+                unsent.pop(event.turn_id, None)
+        elif (summary := entry.compacted) is not None:
+            found += (
+                StoredItem(items.dump(item), (event.event_id, index), None, None)
+                for index, item in enumerate(items.from_messages(summary))
+            )
+    if has_v1_removal:
+        dropped |= await version1.removed_places(conversation)
+    _fill_in_prompts(history, found, unsent)
+    return [item for item in found if item.text and item.place not in dropped]
 
 
-def told(fate: Fate) -> str:
-    if fate.status != "done" or fate.result is None:
-        return fate.told
-    return fate.result if isinstance(fate.result, str) else items.dump(fate.result)
+def _fill_in_prompts(
+    history: History, found: list[StoredItem], unsent: dict[str | None, int]
+) -> None:
+    """A turn may have been cut off before its run stored the prompt as an item."""
+    for turn_id, index in unsent.items():
+        start = found[index].shown_by or ""
+        if history.status(turn_id or "") != "interrupted" or history.notes_of(start):
+            continue
+        event = next(event for event, _, _ in history.entries if event.event_id == start)
+        if isinstance(event, TurnStarted) and event.message is not None:
+            found[index] = found[index]._replace(text=items.dump(items.as_item(event.message)))
 
 
-def one_by_one(
-    listed: Iterable[Item], loop_id: str | None = None, turn_id: str | None = None
-) -> list[Event]:
+async def stand_ins(
+    conversation: Conversation, history: History, listed: list[StoredItem]
+) -> list[tuple[StoredItem, Outcome]]:
+    """Outputs for the calls among one turn's items that have none, with what is known of each."""
+    waiting: dict[str, tuple[StoredItem, Item]] = {}
+    for stored, item in zip(listed, decoded(conversation, listed), strict=True):
+        if items.is_local_call(item):
+            waiting[items.call_id_of(item)] = (stored, item)
+        elif items.is_output(item):
+            waiting.pop(items.call_id_of(item), None)
+    outputs = []
+    for call_id, (stored, item) in waiting.items():
+        call = _call(history, stored.shown_by, call_id)
+        key = call and (call.key or (call.gate and call.gate.key))
+        outcome = await history.outcome(stored.turn_id or "", key or "")
+        if (output := items.stand_in(item, outcome)) is not None:
+            outputs.append((stored._replace(text=items.dump(output), place=None), outcome))
+    return outputs
+
+
+def _call(history: History, step_id: str | None, call_id: str) -> ToolCall | None:
+    steps = (entry for entry in reversed(history.entries) if entry.event.event_id == step_id)
+    calls = [call for step in itertools.islice(steps, 1) for call, _ in history.calls_of(step)]
+    return next((call for call in reversed(calls) if call.id == call_id), None)
+
+
+async def read_items(
+    conversation: Conversation, limit: int | None, without: Container[Place | None] = ()
+) -> list[StoredItem]:
+    """At least the last `limit` items. As in SQLite, a negative limit is no limit."""
+    window = None if limit is None or limit < 0 else limit + 1
+    while True:
+        history = await conversation.history(*NOTES, limit=window)
+        listed = await live_items(conversation, history)
+        if without:
+            listed = [item for item in listed if item.place not in without]
+        listed = await _with_stand_ins(conversation, history, listed)
+        # A window counts public messages, and some of those have no item.
+        if window is None or len(listed) >= (limit or 0) or _blocks_in(history) < window:
+            return listed
+        window *= 4
+
+
+async def _with_stand_ins(
+    conversation: Conversation, history: History, listed: list[StoredItem]
+) -> list[StoredItem]:
+    cut_short = {
+        turn_id
+        for turn_id in {item.turn_id for item in listed}
+        if turn_id is not None and history.status(turn_id) in ("failed", "interrupted")
+    }
+    if not cut_short:
+        return listed
+    whole: list[StoredItem] = []
+    attempts = itertools.groupby(listed, lambda item: history.first_attempt(item.turn_id or ""))
+    for _, group in attempts:
+        whole += (own := list(group))
+        if own[-1].turn_id in cut_short:
+            whole += (output for output, _ in await stand_ins(conversation, history, own))
+    return whole
+
+
+def _blocks_in(history: History) -> int:
+    events = [entry.event for entry in history.entries]
+    steps = (event for event in events if isinstance(event, StepDone))
+    return len(events) + sum(len(message.blocks) for step in steps for message in step.messages)
+
+
+def latest(listed: list[StoredItem], limit: int | None) -> list[StoredItem]:
+    return listed if limit is None or limit < 0 else listed[max(0, len(listed) - limit) :]
+
+
+def decoded(conversation: Conversation, listed: Iterable[StoredItem]) -> list[Item]:
+    found = []
+    for item in listed:
+        try:
+            found.append(json.loads(item.text))
+        except (ValueError, RecursionError) as error:
+            raise version1.unreadable(conversation, item.seq, str(error)) from error
+    return found
+
+
+def one_by_one(listed: Iterable[Item], **header: Any) -> list[Event]:
     """The events that add items so that each can be retracted alone."""
     events: list[Event] = []
     for item in listed:
-        text = items.dump(item)
-        note = ItemsNote(items=[text])
-        if messages := items.shown([json.loads(text)]):
-            events.append(ev.StepDone(loop_id=loop_id, turn_id=turn_id, messages=messages))
+        note = ItemsNote(items=[items.dump(item)])
+        if messages := shown([json.loads(note.items[0])]):
+            events.append(StepDone(messages=messages, **header))
             note.shown_by = events[-1].event_id
-        events.append(note.event(loop_id=loop_id, turn_id=turn_id))
+        events.append(note.event(**header))
     return events
+
+
+def removal(listed: list[StoredItem], *steps: str, **header: Any) -> list[Event]:
+    """The events that take items out of the history, and their steps out of the transcript."""
+    places = [item.place for item in listed if item.place is not None]
+    shown_by = [*dict.fromkeys([*steps, *(item.shown_by for item in listed if item.shown_by)])]
+    events: list[Event] = [DroppedNote(places=places).event(**header)] if places else []
+    return [*events, MessagesRetracted(event_ids=shown_by, **header)] if shown_by else events
+
+
+def snapshot(listed: Iterable[Item], **header: Any) -> Event:
+    return SnapshotNote(items=[items.dump(item) for item in listed]).event(**header)

@@ -1,29 +1,19 @@
-"""The SDK's items as stored text, and as the public blocks that readers see."""
+"""The SDK's items: their stored text, their kinds, and those that the journal has to make."""
 
 import base64
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from harness_replay.events.messages import (
-    Block,
-    MediaBlock,
-    Message,
-    TextBlock,
-    ThinkingBlock,
-    ToolCallBlock,
-    ToolResultBlock,
-)
-from harness_replay.integrations.approvals import parsed
+from agents import ItemHelpers
+from openai.types.responses import ResponseFunctionToolCall
+
+from harness_replay import MediaBlock, Message, TextBlock, ToolCallBlock, ToolResultBlock
+from harness_replay.seam import Outcome, parse_arguments
 
 # The SDK's items are typed dicts of some forty shapes, and a session must keep any other too.
 Item = Any
 
-_MEDIA_TYPES = {
-    "input_image": "image/*",
-    "input_audio": "audio/*",
-    "computer_screenshot": "image/*",
-}
 _ARGUMENT_FIELDS = ("arguments", "input", "action", "actions", "operation", "queries", "code")
 
 
@@ -41,38 +31,113 @@ def call_id_of(item: Item) -> str:
     return str(item.get("call_id") or item.get("approval_request_id") or item.get("id") or "")
 
 
+def name_of(call: Item) -> str:
+    return str(call.get("name") or kind_of(call).removesuffix("_call"))
+
+
 def is_output(item: Item) -> bool:
-    return kind_of(item).endswith("_output")
+    return kind_of(item).endswith("_output") or kind_of(item) == "mcp_approval_response"
 
 
 def is_call(item: Item) -> bool:
     return kind_of(item).endswith("_call") or kind_of(item) == "mcp_approval_request"
 
 
+def is_local_call(item: Item) -> bool:
+    """Whether the call awaits an output from this side. The provider runs the others."""
+    return kind_of(item) == "mcp_approval_request" or (
+        is_call(item) and item.get("call_id") is not None
+    )
+
+
 def arguments_of(call: Item) -> Any:
     value = next((call[field] for field in _ARGUMENT_FIELDS if call.get(field) is not None), "")
-    return parsed(value if isinstance(value, str) else dump(value))
+    return parse_arguments(value if isinstance(value, str) else dump(value))
 
 
-def identity(item: Item) -> str:
-    """Equal for an item as the model gave it and as the SDK later hands it to the session."""
-    if is_call(item) or is_output(item):
-        return f"{kind_of(item)} {call_id_of(item)}"
-    return f"{kind_of(item)} {shown([item])!r}"
+def without_silence(listed: list[Item]) -> list[Item]:
+    """Providers refuse a response that holds only thinking or blank text."""
+    kept: list[Item] = []
+    is_responses_end = True
+    for item in reversed(listed):
+        role = item.get("role") if isinstance(item, dict) else None
+        if is_responses_end and (_is_blank(item) if role == "assistant" else _is_thinking(item)):
+            continue
+        is_responses_end = role is not None and role != "assistant"
+        kept.append(item)
+    return kept[::-1]
 
 
-def stand_in(call: Item, text: str) -> Item | None:
+def _is_thinking(item: Item) -> bool:
+    return kind_of(item) == "reasoning"
+
+
+def _is_blank(message: Item) -> bool:
+    content = message.get("content")
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text") if kind_of(part) == "output_text" else part
+        if text is not None and (not isinstance(text, str) or text.strip()):
+            return False
+    return True
+
+
+def with_remark(output: Item, remark: str | None) -> Item:
+    """An output followed by what the approver changed or said, where its type can carry text."""
+    if remark is None:
+        return output
+    content = output.get("output")
+    if isinstance(content, str):
+        return {**output, "output": f"{content}\n\n{remark}"}
+    if kind_of(output) == "shell_call_output" and content:
+        *before, last = content
+        return {**output, "output": [*before, {**last, "stderr": f"{last['stderr']}\n{remark}"}]}
+    if isinstance(content, list):
+        return {**output, "output": [*content, {"type": "input_text", "text": remark}]}
+    return output
+
+
+def told(outcome: Outcome) -> str:
+    """An outcome as text for the model."""
+    if outcome.result is None:
+        return outcome.explanation
+    return outcome.result if isinstance(outcome.result, str) else dump(outcome.result)
+
+
+def stand_in(call: Item, outcome: Outcome) -> Item | None:
     """An output for a call whose turn ended without one, where its type can carry text."""
-    kind = kind_of(call)
+    kind, text = kind_of(call), told(outcome)
     output: dict[str, Any] = {"type": f"{kind}_output", "call_id": call.get("call_id")}
-    if kind in ("function_call", "custom_tool_call", "local_shell_call"):
-        return output | {"output": text}
-    if kind == "apply_patch_call":
-        return output | {"output": text, "status": "failed"}
-    if kind == "shell_call":
-        ended = {"stdout": "", "stderr": text, "outcome": {"type": "timeout"}}
-        return output | {"output": [ended]}
-    return None
+    if kind == "function_call" and outcome.result is not None:
+        asked = ResponseFunctionToolCall.construct(**call)
+        output |= ItemHelpers.tool_call_output_item(asked, outcome.result)
+    elif kind in ("function_call", "custom_tool_call", "local_shell_call"):
+        output |= {"output": text}
+    elif kind == "apply_patch_call":
+        output |= {"output": text, "status": "completed" if outcome.state == "done" else "failed"}
+    elif kind == "shell_call":
+        output |= {"output": [{"stdout": "", "stderr": text, "outcome": {"type": "timeout"}}]}
+    elif kind == "mcp_approval_request":
+        answer = {"approval_request_id": call.get("id"), "approve": False, "reason": text}
+        return {"type": "mcp_approval_response", **answer}
+    else:
+        return None
+    return with_remark(output, outcome.remark)
+
+
+def from_messages(messages: Iterable[Message]) -> Iterator[Item]:
+    """The summary that `Turn.compact` stored."""
+    for message in messages:
+        if message.role == "user":
+            yield as_item(message)
+        elif message.text:
+            yield {"content": message.text, "role": message.role}
+        for block in message.blocks:
+            if isinstance(block, ToolCallBlock):
+                call = {"call_id": block.id, "name": block.name, "arguments": dump(block.arguments)}
+                yield {"type": "function_call", **call}
+            elif isinstance(block, ToolResultBlock):
+                result = {"call_id": block.tool_call_id, "output": block.text}
+                yield {"type": "function_call_output", **result}
 
 
 def as_item(message: Message) -> Item:
@@ -98,61 +163,3 @@ def _url_of(block: MediaBlock) -> str | None:
     if block.data is None:
         return block.url
     return f"data:{block.media_type};base64,{base64.b64encode(block.data).decode()}"
-
-
-def shown(items: Iterable[Item], errors: Container[str] = ()) -> list[Message]:
-    """`errors` has the ids of the calls whose output is no result."""
-    messages: list[Message] = []
-    for item in items:
-        message = _shown(item, errors)
-        if message is None or not message.blocks:
-            continue
-        if messages and messages[-1].role == message.role == "assistant":
-            messages[-1].blocks.extend(message.blocks)
-        else:
-            messages.append(message)
-    return messages
-
-
-def _shown(item: Item, errors: Container[str]) -> Message | None:
-    kind = kind_of(item)
-    # System and developer messages are instructions, which readers do not see.
-    if kind == "message" and item.get("role") in ("user", "assistant"):
-        return Message(item["role"], [*_content(item.get("content"))])
-    if kind == "reasoning":
-        parts = _content(item.get("summary")) or _content(item.get("content"))
-        return Message(
-            "assistant", [ThinkingBlock(p.text) for p in parts if isinstance(p, TextBlock)]
-        )
-    if is_output(item):
-        failed = call_id_of(item) in errors or item.get("status") == "failed"
-        result = ToolResultBlock(call_id_of(item), _content(item.get("output")), failed)
-        return Message("tool", [result])
-    if is_call(item):
-        call_id, name = call_id_of(item), str(item.get("name") or kind.removesuffix("_call"))
-        blocks: list[Block] = [ToolCallBlock(call_id, name, arguments_of(item))]
-        if "call_id" not in item and item.get("status") in ("completed", "failed"):
-            # The provider ran it, and no output item follows.
-            failed = item["status"] == "failed" or bool(item.get("error"))
-            blocks.append(ToolResultBlock(call_id, _content(item.get("output")), failed))
-        return Message("assistant", blocks)
-    return None
-
-
-def _content(content: Any) -> list[TextBlock | MediaBlock]:
-    blocks: list[TextBlock | MediaBlock] = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, str):
-            blocks.append(TextBlock(part))
-        elif isinstance(part, dict):
-            kind = kind_of(part)
-            if kind in _MEDIA_TYPES:
-                blocks.append(MediaBlock(_MEDIA_TYPES[kind]))
-            elif kind == "input_file":
-                name = part.get("filename")
-                name = name if isinstance(name, str) else None
-                blocks.append(MediaBlock("application/octet-stream", name=name))
-            else:
-                texts = (part.get(field) for field in ("text", "refusal", "stdout", "stderr"))
-                blocks += (TextBlock(text) for text in texts if text and isinstance(text, str))
-    return blocks

@@ -1,261 +1,197 @@
-"""The session and the hooks of one run inside one turn.
+"""The items of one run inside one turn.
 
-The SDK hands a response to its session only after the response's tools have run. A crash in a
-tool would leave no trace of the call, so such a response is stored ahead, and left out when the
-SDK hands it over.
+The SDK hands a response to its session only after the response's tools have run. A crash in a tool
+would leave no trace of the call, so a response is stored ahead, and left out when the SDK hands it
+over. What the SDK never hands over, because a filter or a guardrail withheld it, is dropped from
+the history. So the history ends up as `SQLiteSession` would have it.
 """
 
-import asyncio
 import json
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
 
-from agents import (
-    Agent,
-    FunctionTool,
-    ItemHelpers,
-    ModelResponse,
-    RawResponsesStreamEvent,
-    RunContextWrapper,
-    RunHooks,
-    SessionSettings,
-    StreamEvent,
-    Tool,
-    ToolOriginType,
-    TResponseInputItem,
-    default_tool_error_function,
-)
-from agents.tool import default_tool_timeout_error_message, get_function_tool_origin
-from agents.tool_context import ToolContext
-
-from harness_replay._ids import new_id
-from harness_replay.errors import TurnStateError
-from harness_replay.events import types as ev
-from harness_replay.integrations.notes import UNKNOWN, Fate
-from harness_replay.integrations.openai_agents import items
-from harness_replay.integrations.openai_agents.claims import Claim
-from harness_replay.integrations.openai_agents.history import History, ItemsNote, RemovedNote
+from harness_replay import Event, StepDone, Turn
+from harness_replay.integrations.openai_agents import history, items
+from harness_replay.integrations.openai_agents.history import StoredItem
 from harness_replay.integrations.openai_agents.items import Item
-from harness_replay.integrations.openai_agents.session import latest
-from harness_replay.journal.encoding import mend_text
-from harness_replay.session import keys
-from harness_replay.session.turn import Turn, run_of
+from harness_replay.integrations.openai_agents.notes import (
+    NOTES,
+    DroppedNote,
+    ItemsNote,
+    KeptNote,
+    Place,
+    Thread,
+)
+from harness_replay.integrations.openai_agents.shown import identity, shown
+from harness_replay.seam import Conversation, History, start_id, store_step
 
-_CHANNELS: dict[str, ev.Channel] = {
-    "response.output_text.delta": "text",
-    "response.refusal.delta": "text",
-    "response.reasoning_summary_text.delta": "thinking",
-    "response.reasoning_text.delta": "thinking",
-}
+
+def is_own(known: History, turn: Turn, turn_id: str | None) -> bool:
+    """Whether this is the turn's id, or that of an earlier attempt of it."""
+    return turn_id is not None and known.first_attempt(turn_id) == known.first_attempt(turn.id)
 
 
-class Recorder(RunHooks[Any]):
-    def __init__(
-        self,
-        turn: Turn,
-        stored: History,
-        settings: SessionSettings | None,
-        hooks: RunHooks[Any] | None,
-        *,
-        stream: bool,
-    ) -> None:
+class Recorder:
+    def __init__(self, turn: Turn, thread: Thread) -> None:
         self.turn = turn
-        self.stored = stored
-        self.session_id = turn.session_id
-        self.session_settings = settings
-        # The places of the items that are stored, and that the SDK has yet to hand over.
-        self.ahead: list[int] = []
+        self.conversation = Conversation(turn)
+        # The items that are stored, and that the SDK has yet to hand over.
+        self.ahead: list[StoredItem] = []
         # The ids of the calls whose next output is no result.
         self.errors: set[str] = set()
+        # The ids of the calls whose output the SDK has handed over.
+        self.answered: set[str] = set()
+        # A final answer that a guardrail may yet refuse, and the function that stores it.
+        self.held: tuple[list[Item], Callable[[], Awaitable[None]]] | None = None
+        # While true, a compaction has taken in whatever the SDK hands over.
+        self.is_compacted = False
+        self._thread = thread
+        self._input: list[Place | None] = []
         self._input_is_next = False
-        self._hooks = hooks or RunHooks()
-        self._agent = stored.agents.get(turn.id)
-        self._approved: dict[tuple[str, str | None], Claim] = {}
-        self._claims: list[Claim] = []
-        self._running: dict[int, Claim] = {}
-        self._stream = stream
-        self._tokens_sent = asyncio.Event()
-        self._tokens_sent.set()
+        # By identity, the step that shows each item that was stored ahead.
+        self._shown: dict[str, str | None] = {}
+        # The steps of the replies that the SDK has not handed over as they are.
+        self._unconfirmed: list[str] = []
 
-    def expect_input(self, count: int) -> None:
-        """The last items stored are the run's input, which the SDK will hand over first."""
-        end = len(self.stored.entries)
-        self.ahead, self._input_is_next = list(range(end - count, end)), count > 0
+    def expect(self, stored: list[StoredItem], input: Iterable[StoredItem] | None = None) -> None:
+        """The SDK will hand over these items, after the run's `input` if it has yet to."""
+        self.ahead = stored
+        self._note_shown(history.decoded(self.conversation, stored), [s.shown_by for s in stored])
+        if input is not None:
+            self._input = [item.place for item in input]
+            self._input_is_next = bool(self._input)
 
-    async def store(self, new: list[Item]) -> None:
-        """Store items and the step that shows them, in one batch."""
-        note = ItemsNote(items=[items.dump(item) for item in new], agent=self._agent)
-        if messages := items.shown(map(json.loads, note.items), self.errors):
-            key = new_id()
-            note.shown_by = keys.step(run_of(self.turn).place.keys_of, key)
-            await self.turn.step(messages, key=key, events=[note.event()])
-        else:
-            await self.turn.publish(note.event())
-        self.errors -= {items.call_id_of(item) for item in new if items.is_output(item)}
-        await self.stored.catch_up()
+    def replied(self, output: list[Item], texts: list[str], step_id: str, *, is_new: bool) -> None:
+        self._note_shown(output, [step_id] * len(output))
+        self._unconfirmed.append(step_id)
+        if is_new:
+            self.is_compacted = False
+            self.ahead += (
+                StoredItem(text, (step_id, index), step_id, self.turn.id)
+                for index, text in enumerate(texts)
+            )
 
-    async def claim_approved(self, key: str, name: str, call_id: str | None) -> Fate | None:
-        """Store the start of an approved call, of any kind of tool, before the SDK learns of it."""
-        claim = self._claim(key, name, call_id)
-        earlier = await claim.earlier()
-        if earlier is None:
-            self._approved[name, call_id] = claim
-        return earlier
+    async def release(self) -> None:
+        """The run has gone on, so no guardrail has refused the answer that was held."""
+        held, self.held = self.held, None
+        if held is not None:
+            await held[1]()
 
-    async def end_approved(self) -> None:
-        """The run has got past them. Hosted tools and those of inner agents report nothing."""
-        approved, self._approved = self._approved, {}
-        for claim in approved.values():
-            await claim.end(Fate("done"))
+    async def before_model_call(self) -> None:
+        self._input_is_next = False
+        await self.release()
 
-    async def give_up_claims(self) -> None:
-        claims, self._claims = self._claims, []
-        await asyncio.gather(*(claim.end(UNKNOWN) for claim in claims))
+    async def get_items(self, limit: int | None) -> list[Item]:
+        ahead = {item.place for item in self.ahead}
+        listed = await history.read_items(self.conversation, limit, ahead)
+        decoded = history.decoded(self.conversation, history.latest(listed, limit))
+        return items.without_silence(decoded)
 
-    def on_stream_event(self, event: StreamEvent) -> None:
-        if isinstance(event, RawResponsesStreamEvent):
-            data: Any = event.data
-            if data.type in _CHANNELS:
-                self.turn.delta(data.delta, channel=_CHANNELS[data.type])
-            elif data.type == "response.completed":
-                self._tokens_sent.set()
-
-    def _claim(self, key: str, name: str, call_id: str | None) -> Claim:
-        self._claims.append(Claim(self.turn, key, name, call_id))
-        return self._claims[-1]
-
-    # The SDK's `Session` protocol.
-
-    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
-        entries, ahead = enumerate(self.stored.entries), set(self.ahead)
-        return latest([entry for place, entry in entries if place not in ahead], limit)
-
-    async def add_items(self, new: list[TResponseInputItem]) -> None:
-        if self._input_is_next and new:
+    async def add_items(self, new: list[Item]) -> None:
+        if not new or self.is_compacted:
+            return
+        if self._input_is_next:
             await self._take_input(new)
             return
-        entries, fresh = self.stored.entries, []
-        waiting: dict[str, list[int]] = {}
-        for place in self.ahead:
-            waiting.setdefault(items.identity(json.loads(entries[place].text)), []).append(place)
-        for item in new:
-            if places := waiting.get(items.identity(item)):
-                places.pop(0)
-            else:
-                fresh.append(item)
-        self.ahead = sorted(place for places in waiting.values() for place in places)
-        for output in filter(items.is_output, fresh):
-            await self._end_by_output(output)
-        if fresh:
-            await self.store(fresh)
+        if self.held and {*map(identity, self.held[0])} <= {*map(identity, new)}:
+            await self.release()
+        texts = [items.dump(self._with_remark(item)) for item in new]
+        known = 0
+        while known < min(len(new), len(self.ahead)) and _same(self.ahead[known], texts[known]):
+            known += 1
+        confirmed = {item.shown_by for item in self.ahead[:known]}
+        del self.ahead[:known]
+        confirmed -= {item.shown_by for item in self.ahead}
+        self._unconfirmed = [step for step in self._unconfirmed if step not in confirmed]
+        if known < len(new):
+            await self._store(new[known:], texts[known:])
+        self.answered.update(items.call_id_of(item) for item in new if items.is_output(item))
 
-    async def pop_item(self) -> TResponseInputItem | None:
-        raise self._no_removal()
+    async def replace_items(self, new: list[Item]) -> None:
+        if not self.is_compacted:
+            await self.turn.publish(history.snapshot(new))
 
-    async def clear_session(self) -> None:
-        raise self._no_removal()
+    async def show_results(self, outputs: list[Item], key: str) -> None:
+        """Show the results that a handoff's filter kept from the session."""
+        unseen = [
+            output
+            for output in outputs
+            if items.call_id_of(output) not in self.answered and identity(output) not in self._shown
+        ]
+        if unseen and not self.is_compacted:
+            note = ItemsNote(items=[])
+            await store_step(self.turn, shown(unseen, self.errors), note, key=key)
+            self._note_shown(unseen, [note.shown_by] * len(unseen))
 
-    def _no_removal(self) -> TurnStateError:
-        return TurnStateError(
-            "items cannot be removed during a run; use JournalSession once it has ended",
-            session_id=self.session_id,
-        )
+    async def finish(self) -> None:
+        """The SDK will hand over nothing more."""
+        await self.release()
+        if dropped := self._drop_ahead():
+            await self.turn.publish(*dropped)
+
+    async def take_back(self, *, keep_input: bool) -> None:
+        """A guardrail has tripped. Only what the SDK has handed over stays, for readers too."""
+        known = await self.conversation.history(*NOTES, limit=1)
+        live = await history.live_items(self.conversation, known)
+        own = [item for item in live if is_own(known, self.turn, item.turn_id)]
+        refused = (n for n, item in enumerate(own) if item.shown_by in self._unconfirmed)
+        start = next(refused, len(own))
+        ahead = {item.place for item in self.ahead}
+        kept = [item for item in own[start:] if item.place not in ahead]
+        header = {"loop_id": self.turn.loop_id, "turn_id": self.turn.id}
+        events = history.removal(own[start:], *self._unconfirmed, **header)
+        if keep_input and all(item.place in self._input for item in own[:start]):
+            # The model did reply, so the turn is not one to leave out of the history.
+            given = [item._replace(shown_by=None) for item in own[:start]]
+            events += history.removal(given, loop_id=self.turn.loop_id)
+            for item in own[:start]:
+                note = KeptNote(items=[item.text], shown_by=item.shown_by, turn_id=self.turn.id)
+                events.append(note.event(loop_id=self.turn.loop_id))
+        events += history.one_by_one(history.decoded(self.conversation, kept), **header)
+        if events:
+            await self.conversation.publish(*events)
 
     async def _take_input(self, new: list[Item]) -> None:
         """A `session_input_callback` may have rewritten it, for the model and not for readers."""
-        given = self.stored.entries[self.ahead[0] :]
-        self.ahead, self._input_is_next = [], False
-        if new != latest(given, None):
-            note = ItemsNote(items=[*map(items.dump, new)], shown_by=given[-1].shown_by)
-            await self.turn.publish(RemovedNote(count=len(given)).event(), note.event())
-            await self.stored.catch_up()
-
-    async def _end_by_output(self, output: Item) -> None:
-        call_id = items.call_id_of(output)
-        for name in [name for name, approved_id in self._approved if approved_id == call_id]:
-            failed = output.get("status") == "failed"
-            await self._approved.pop((name, call_id)).end(Fate("failed" if failed else "done"))
-
-    # The SDK's hooks. The caller's own follow ours.
-
-    async def on_llm_start(
-        self,
-        context: RunContextWrapper[Any],
-        agent: Agent[Any],
-        system_prompt: str | None,
-        input_items: list[TResponseInputItem],
-    ) -> None:
-        self._agent = agent.name
-        if self._stream:
-            self._tokens_sent.clear()
-        await self._hooks.on_llm_start(context, agent, system_prompt, input_items)
-
-    async def on_llm_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse
-    ) -> None:
         self._input_is_next = False
-        await self._tokens_sent.wait()  # They come through a queue, and belong before the step.
-        await self.end_approved()
-        output = response.to_input_items()
-        # A final answer waits for the SDK, whose output guardrails may yet refuse it.
-        if any(items.is_call(item) and "call_id" in item for item in output):
-            await self.store(output)
-            end = len(self.stored.entries)
-            self.ahead += range(end - len(output), end)
-        await self._hooks.on_llm_end(context, agent, response)
+        texts = [items.dump(item) for item in new]
+        given, later = self.ahead[: len(texts)], self.ahead[len(texts) :]
+        if len(given) == len(texts) and all(map(_same, given, texts)):
+            self.ahead = later
+            return
+        shown_by = next((item.shown_by for item in self.ahead if item.shown_by), None)
+        note = ItemsNote(items=texts, shown_by=shown_by or start_id(self.turn.id)).event()
+        self._input = [(note.event_id, index) for index in range(len(texts))]
+        await self.turn.publish(*self._drop_ahead(), note)
 
-    async def on_tool_start(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool
-    ) -> None:
-        if isinstance(context, ToolContext) and not _is_agent(tool):
-            claim = self._approved.pop((tool.name, context.tool_call_id), None)
-            if claim is None:
-                claim = self._claim(new_id(), tool.name, context.tool_call_id)
-                await claim.earlier()
-            self._running[id(context)] = claim
-        await self._hooks.on_tool_start(context, agent, tool)
+    async def _store(self, new: list[Item], texts: list[str]) -> None:
+        """Store items in one batch, with a step for those that no step shows yet."""
+        notes: list[ItemsNote] = []
+        unseen: list[Item] = []
+        for item, text in zip(new, texts, strict=True):
+            shown_by = self._shown.get(identity(item))
+            if shown_by is None:
+                unseen.append(json.loads(items.dump(item)))
+            if not notes or notes[-1].shown_by != shown_by:
+                notes.append(ItemsNote(items=[], shown_by=shown_by))
+            notes[-1].items.append(text)
+        messages = shown(unseen, self.errors)
+        step = [StepDone(messages=messages)] if messages else []
+        for note in notes if messages else ():
+            note.shown_by = note.shown_by or step[0].event_id
+        await self.turn.publish(*step, *self._drop_ahead(), *(note.event() for note in notes))
 
-    async def on_tool_end(
-        self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object
-    ) -> None:
-        if isinstance(context, ToolContext) and (claim := self._running.pop(id(context), None)):
-            fate = _fate_of(context, tool, result)
-            if fate.status != "done":
-                self.errors.add(context.tool_call_id)
-            await claim.end(fate)
-        await self._hooks.on_tool_end(context, agent, tool, result)
+    def _drop_ahead(self) -> list[Event]:
+        places, self.ahead = [item.place for item in self.ahead if item.place], []
+        return [DroppedNote(places=places).event()] if places else []
 
-    async def on_agent_start(self, context: Any, agent: Agent[Any]) -> None:
-        self._agent = agent.name
-        await self._hooks.on_agent_start(context, agent)
+    def _note_shown(self, listed: list[Item], steps: list[str | None]) -> None:
+        self._shown.update(zip(map(identity, listed), steps, strict=True))
 
-    async def on_agent_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        await self._hooks.on_agent_end(context, agent, output)
-
-    async def on_handoff(
-        self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]
-    ) -> None:
-        self._agent = to_agent.name
-        await self._hooks.on_handoff(context, from_agent, to_agent)
+    def _with_remark(self, item: Item) -> Item:
+        if not items.is_output(item):
+            return item
+        return items.with_remark(item, self._thread.remarks.get(items.call_id_of(item)))
 
 
-def _is_agent(tool: Tool) -> bool:
-    """An agent used as a tool can pause halfway, which no outcome describes."""
-    origin = get_function_tool_origin(tool) if isinstance(tool, FunctionTool) else None
-    return origin is not None and origin.type == ToolOriginType.AGENT_AS_TOOL
-
-
-def _fate_of(context: ToolContext[Any], tool: Tool, result: object) -> Fate:
-    """The SDK reports a failure or a timeout only as its own text in place of a result."""
-    if not isinstance(result, str):
-        if context.tool_call is None:
-            return Fate("done")
-        return Fate("done", ItemHelpers.tool_call_output_item(context.tool_call, result)["output"])
-    if result == default_tool_error_function(context, Exception()):
-        return Fate("failed")
-    if isinstance(tool, FunctionTool) and tool.timeout_seconds is not None:
-        timed_out = default_tool_timeout_error_message(
-            tool_name=tool.name, timeout_seconds=tool.timeout_seconds
-        )
-        if result == timed_out:
-            return UNKNOWN
-    return Fate("done", mend_text(result))
+def _same(stored: StoredItem, text: str) -> bool:
+    return stored.text == text or bool(json.loads(stored.text) == json.loads(text))

@@ -1,91 +1,125 @@
 """The SDK's `Session` protocol on a journal."""
 
-import json
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 from agents import SessionSettings, TResponseInputItem
 
-from harness_replay.events import types as ev
-from harness_replay.events.base import Event
-from harness_replay.integrations.openai_agents.history import (
-    Entry,
-    History,
-    RemovedNote,
-    one_by_one,
-)
-from harness_replay.session.session import Session
+from harness_replay import Event, MessagesRetracted, Session, Turn, TurnStateError
+from harness_replay.integrations.openai_agents import history
+from harness_replay.integrations.openai_agents.notes import NOTES, SnapshotNote
+from harness_replay.seam import Conversation
 
 
-def latest(entries: list[Entry], limit: int | None) -> list[TResponseInputItem]:
-    """As in SQLite, a negative limit is no limit."""
-    start = 0 if limit is None or limit < 0 else max(0, len(entries) - limit)
-    return [json.loads(entry.text) for entry in entries[start:]]
+class RunItems(Protocol):
+    """What a run does with the items that the SDK gives and takes."""
+
+    async def get_items(self, limit: int | None) -> list[TResponseInputItem]: ...
+    async def add_items(self, new: list[TResponseInputItem]) -> None: ...
+    async def replace_items(self, new: list[TResponseInputItem]) -> None: ...
 
 
 class JournalSession:
     """Takes the place of `SQLiteSession`. Damage raises a `ReplayError`; nothing is skipped.
 
-    A change that is cancelled is made in full or not at all.
+    Give it an open session, or a turn for `run` to take place in. A change that is cancelled is
+    made in full or not at all.
     """
 
     def __init__(
-        self, session: Session, *, session_settings: SessionSettings | dict[str, Any] | None = None
+        self,
+        session: Session | Turn,
+        *,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
-        if not isinstance(session, Session):
-            raise TypeError(
-                f"JournalSession takes an open session, not {type(session).__name__}; "
-                "get one with `async with harness.session(id) as session`"
-            )
-        self.session_id = session.id
+        self._conversation = Conversation(session)
+        self.journal = session
+        self.session_id = self._conversation.session_id
         self.session_settings: SessionSettings | None = SessionSettings().resolve(session_settings)
-        self._session = session
-        self._stored = History(session._control, ev.MAIN_LOOP)
+        self._loop_id = self._conversation.loop_id
+        self._run: RunItems | None = None
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The last `limit` items, oldest first."""
-        self._stored.control.check_open()
-        await self._stored.catch_up()
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
-        return latest(self._stored.entries, limit)
+        if self._run is not None:
+            return await self._run.get_items(limit)
+        listed = await history.read_items(self._conversation, limit)
+        return history.decoded(self._conversation, history.latest(listed, limit))
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Store the items, all or none."""
-        control, events = self._stored.control, one_by_one(items, ev.MAIN_LOOP)
-        control.check_open()
-        if events:
-            await control.in_order(lambda: control.commit(events))
+        if self._run is not None:
+            await self._run.add_items(items)
+        elif events := history.one_by_one(items, loop_id=self._loop_id):
+            await self._conversation.in_order(lambda: self._conversation.publish(*events))
 
     async def pop_item(self) -> TResponseInputItem | None:
         """Retract the last item and give it. The journal keeps its record."""
-        return await self._stored.control.in_order(self._pop)
+        self._check_no_run()
+        return await self._conversation.in_order(self._pop)
 
     async def clear_session(self) -> None:
         """Retract every item. The journal keeps their records."""
-        await self._stored.control.in_order(self._clear)
+        self._check_no_run()
+        await self._conversation.in_order(self._clear)
+
+    async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
+        """The SDK's compaction looks for this. Without it, it would clear the transcript too."""
+        if self._run is not None:
+            await self._run.replace_items(items)
+        else:
+            event = history.snapshot(items, loop_id=self._loop_id)
+            await self._conversation.in_order(lambda: self._conversation.publish(event))
+        return True
 
     async def _pop(self) -> TResponseInputItem | None:
-        await self._stored.catch_up()
-        entries = self._stored.entries
-        if not entries:
+        listed = await history.read_items(self._conversation, 1)
+        if not listed:
             return None
-        last, start = entries[-1], len(entries) - 1
-        while start and last.shown_by is not None and entries[start - 1].shown_by == last.shown_by:
-            start -= 1
         # A step is retracted whole, so the rest of it is shown anew.
-        *kept, popped = latest(entries[start:], None)
-        again = one_by_one(kept, ev.MAIN_LOOP, last.turn_id)
-        await self._stored.control.commit([*_removal(entries[start:]), *again])
-        return popped
+        last = listed[-1]
+        shared = (n for n, item in enumerate(listed) if item.shown_by == last.shown_by)
+        tail = listed[next(shared) :] if last.shown_by else [last]
+        *kept, popped = history.decoded(self._conversation, tail)
+        # Outside their turn, calls get no output made for them.
+        has_stand_in = any(item.place is None for item in tail)
+        await self._conversation.publish(
+            *history.removal(tail, loop_id=self._loop_id),
+            *history.one_by_one(
+                kept, loop_id=self._loop_id, turn_id=None if has_stand_in else last.turn_id
+            ),
+        )
+        return popped  # type: ignore[no-any-return]
 
     async def _clear(self) -> None:
-        await self._stored.catch_up()
-        if self._stored.entries:
-            await self._stored.control.commit(_removal(self._stored.entries))
+        shown_by = {item.shown_by for item in await history.read_items(self._conversation, None)}
+        # Readers also see what a compaction has taken out of the history.
+        async with contextlib.aclosing(self._conversation.backwards(*NOTES)) as earlier:
+            async for _, _, note in earlier:
+                if isinstance(note, SnapshotNote) and not note.items:
+                    break
+                shown_by.add(note.shown_by if note else None)
+        events: list[Event] = [history.snapshot([], loop_id=self._loop_id)]
+        if event_ids := sorted(filter(None, shown_by)):
+            events.insert(0, MessagesRetracted(loop_id=self._loop_id, event_ids=event_ids))
+        if shown_by:
+            await self._conversation.publish(*events)
 
+    def _check_no_run(self) -> None:
+        if self._run is not None:
+            raise TurnStateError(
+                "items cannot be removed during a run; wait until it has ended",
+                session_id=self.session_id,
+            )
 
-def _removal(entries: list[Entry]) -> list[Event]:
-    note = RemovedNote(count=len(entries)).event(loop_id=ev.MAIN_LOOP)
-    shown = list(dict.fromkeys(entry.shown_by for entry in entries if entry.shown_by))
-    # Even an empty one: the retraction that follows the note is known by that to be ours.
-    return [note, ev.MessagesRetracted(loop_id=ev.MAIN_LOOP, event_ids=shown)]
+    @contextlib.contextmanager
+    def serving(self, run: RunItems) -> Iterator[None]:
+        """For `run` alone: within this, the SDK's calls go to the run in progress."""
+        self._run = run
+        try:
+            yield
+        finally:
+            self._run = None
