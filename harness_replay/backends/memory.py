@@ -139,7 +139,7 @@ class MemoryBackend:
         )
 
     async def active_ids(self, seconds: float) -> list[str]:
-        return await self.unsettled_ids()
+        return []  # One harness has the store to itself, so no notice is lost and no holder dies.
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False

@@ -2,7 +2,7 @@
 
 import click
 
-from harness_replay.cli import gates, ls, operations, replay, rerun, serve, show, tail, verify
+from harness_replay.cli import gates, ls, operations, replay, rerun, serve, show, tail, verify, work
 from harness_replay.cli.common import CommandGroup
 
 
@@ -25,6 +25,9 @@ for _command in (
     gates.gates,
     gates.answer,
     gates.interrupt,
+    work.work,
+    work.send,
+    work.retry,
     serve.serve,
     operations.copy,
     operations.export,

@@ -24,6 +24,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import click
+import msgspec
 
 from harness_replay._ids import session_id_text
 from harness_replay._tasks import log
@@ -88,6 +89,14 @@ loop_option = click.option(
     "--loop", metavar="ID", help="Only this loop's events, and the session-scoped ones."
 )
 SEQ = click.IntRange(0, MAX_SEQ)
+by_option = click.option("--by", metavar="NAME", help="Who does this, for the journal.")
+
+
+def json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise click.BadParameter(f"""{error}; give an object, as in '{{"amount": 25}}'""") from None
 
 
 def run_async(command: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:

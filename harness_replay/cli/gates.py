@@ -3,20 +3,18 @@
 from typing import Any
 
 import click
-import msgspec
 
-from harness_replay.cli.common import json_option, open_store, print_json, run_async, say
+from harness_replay.cli.common import (
+    by_option,
+    json_object,
+    json_option,
+    open_store,
+    print_json,
+    run_async,
+    say,
+)
 from harness_replay.cli.lines import gate_lines
 from harness_replay.cli.screen import Screen
-
-_by_option = click.option("--by", metavar="NAME", help="Who does this, for the journal.")
-
-
-def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    try:
-        return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.MsgspecError, UnicodeError) as error:
-        raise click.BadParameter(f"""{error}; give an object, as in '{{"amount": 25}}'""") from None
 
 
 @click.command()
@@ -51,11 +49,11 @@ async def gates(store: str, session: str | None, as_json: bool) -> None:
 @click.option(
     "--arguments",
     metavar="JSON",
-    callback=_json_object,
+    callback=json_object,
     help="""Editable arguments to change, as in '{"amount": 25}'.""",
 )
 @click.option("--always", is_flag=True, help="Approve its like for the rest of the session.")
-@_by_option
+@by_option
 @click.option("--answer-id", metavar="ID", help="Makes the command safe to repeat.")
 @json_option
 @run_async
@@ -96,7 +94,7 @@ async def answer(
 @click.argument("store")
 @click.argument("session")
 @click.option("--turn", metavar="ID", help="Only this turn.  [default: every open turn]")
-@_by_option
+@by_option
 @json_option
 @run_async
 async def interrupt(

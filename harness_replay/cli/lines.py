@@ -78,7 +78,7 @@ class Wording:
 
     def of_event(self, event: Event) -> Iterator[Line]:
         match event:
-            case ev.TurnStarted():
+            case ev.TurnStarted() | ev.TurnQueued():
                 if event.message is not None:
                     yield from self.of_message(event.message)
             case ev.StepDone():

@@ -29,6 +29,8 @@ from harness_replay.harness import journals_of
 
 RECENT_RECORDS = 100
 
+_TITLES: dict[type[Event], str] = {ev.TurnStarted: "Turn", ev.TurnQueued: "Turn, queued"}
+
 
 @click.command()
 @click.argument("store")
@@ -131,9 +133,9 @@ class _LiveView:
         """Name the turn whenever it changes, since several may run at once."""
         if event.turn_id is None or event.turn_id == self._turn_id:
             return
-        self._turn_id = event.turn_id
+        self._turn_id = None if isinstance(event, ev.TurnQueued) else event.turn_id
         self._screen.gap()
-        title = "Turn" if isinstance(event, ev.TurnStarted) else "Turn, continued"
+        title = _TITLES.get(type(event), "Turn, continued")
         details = (loop_name(event.loop_id, self._loops), moment(event.created_at))
         self._screen.heading(title, " · ".join(filter(None, details)), self._depth(event))
 

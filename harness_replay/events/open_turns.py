@@ -151,14 +151,6 @@ class OpenTurns(msgspec.Struct, kw_only=True):
     def overdue_gates(self, at: datetime) -> list[ev.Gate]:
         return [gate for gate in self.gates.values() if is_overdue(gate, at)]
 
-    def ready_turns(self, at: datetime) -> list[OpenTurn]:
-        """The paused turns that wait for no gate."""
-        return [
-            turn
-            for turn in self.roots()
-            if turn.paused and all(is_overdue(gate, at) for gate in self.gates_under(turn.id))
-        ]
-
     def next_in_queue(self) -> QueuedTurn | None:
         """The oldest prompt, if its loop is free."""
         queued = next(iter(self.queue.values()), None)
@@ -169,6 +161,12 @@ class OpenTurns(msgspec.Struct, kw_only=True):
     @property
     def idle(self) -> bool:
         return not (self.turns or self.gates or self.queue)
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether nothing can go on until a gate closes or a prompt comes."""
+        waiting = all(turn.paused and self.gates_under(turn.id) for turn in self.roots())
+        return waiting and self.next_in_queue() is None
 
     @property
     def mid_turn(self) -> bool:

@@ -59,6 +59,8 @@ class Checkpoint(NamedTuple):
     state: bytes
     # No turn and no gate is open, so searches for pending work can pass the session by.
     idle: bool
+    # Nothing in it can go on until a person acts or a deadline passes.
+    at_rest: bool = False
 
 
 class SessionStat(NamedTuple):
@@ -231,9 +233,9 @@ class Backend(Reader, Protocol):
         """
 
     async def active_ids(self, seconds: float) -> list[str]:
-        """The unsettled sessions in which something may have happened, at a cost that follows them.
+        """The sessions that are held, whose holder died, or that got work in the last `seconds`.
 
-        Those that are held, whose holder died, or that gained work in the last `seconds`.
+        It may name more, but not all that wait for a person. It is a hint: see `unsettled_ids`.
         """
 
     async def find(self, session_id: str, record_ids: Collection[str]) -> dict[str, int]:

@@ -36,7 +36,7 @@ class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
             return cls()
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.seq, msgspec.json.encode(self), self.idle)
+        return Checkpoint(self.seq, msgspec.json.encode(self), self.idle, self.at_rest)
 
     async def catch_up(self, journals: Journals, session_id: str) -> None:
         """Fold the records after `seq`. On damage, those before it are folded all the same."""

@@ -1,8 +1,12 @@
 """Tells workers, here and in other processes, that a session has work for them."""
 
+import contextlib
 from collections.abc import Callable
 
+import msgspec
+
 from harness_replay.journal.backend import Relay
+from harness_replay.journal.encoding import CODEC_ERRORS
 
 # No session can have this id.
 _CHANNEL = ""
@@ -20,7 +24,7 @@ class Notices:
 
     def post(self, session_id: str) -> None:
         self._tell(session_id)
-        self._relay.send(_CHANNEL, session_id.encode())
+        self._relay.send(_CHANNEL, msgspec.json.encode(session_id))
 
     def subscribe(self, subscriber: Subscriber) -> None:
         self._subscribers.append(subscriber)
@@ -32,7 +36,8 @@ class Notices:
             self._relay.listen(_CHANNEL, None)
 
     def _receive(self, message: bytes | None) -> None:
-        self._tell(None if message is None else message.decode(errors="replace"))
+        with contextlib.suppress(*CODEC_ERRORS):
+            self._tell(None if message is None else msgspec.json.decode(message, type=str))
 
     def _tell(self, session_id: str | None) -> None:
         for subscriber in self._subscribers:

@@ -29,7 +29,7 @@ class Mender:
 
     def hole(self) -> None:
         self._damaged = self._just_after_hole = True
-        self.doubtful_turns |= dict.fromkeys(self._state.turns)
+        self.doubtful_turns |= dict.fromkeys([*self._state.turns, *self._state.queue])
         self._doubtful_gates |= self._state.gates.keys()
 
     def follow(self, record: Record) -> list[Event | Record]:

@@ -11,7 +11,6 @@ from harness_replay.errors import (
     StoreClosedError,
     transient_error,
 )
-from harness_replay.events.base import now
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.state import SessionState, load_state
@@ -27,7 +26,7 @@ from harness_replay.session.session import Session, controller_of, take_over
 
 def _may_need_a_worker(state: SessionState) -> bool:
     expires = any(gate.deadline and gate.turn_id for gate in state.gates.values())
-    return bool(state.mid_turn or state.ready_turns(now()) or state.next_in_queue() or expires)
+    return expires or not state.at_rest
 
 
 class Leases:

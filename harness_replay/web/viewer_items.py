@@ -103,15 +103,15 @@ class ViewerItems:
             "name": (loop and loop.name) or (turn.loop_id != ev.MAIN_LOOP and turn.loop_id) or "",
             "status": turn.status,
             "at": first and first.created_at,
-            "continued": turn.id is not None and not began,
+            "continued": turn.id is not None and not began and node.queued is None,
             "retracted": began and not isinstance(first, ev.TurnStarted),
             "items": self._items(parts, node, depth + 1),
         }
 
     def _of_event(self, event: Event, calls: "_Calls") -> Iterator[ViewerItem]:
         match event:
-            case ev.TurnStarted(message=blocks.Message() as message):
-                yield from self._of_message(message, calls)
+            case ev.TurnStarted() | ev.TurnQueued() if event.message is not None:
+                yield from self._of_message(event.message, calls)
             case ev.StepDone():
                 for message in event.messages:
                     yield from self._of_message(message, calls)

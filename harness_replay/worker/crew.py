@@ -151,7 +151,7 @@ class Crew:
         if (head := heads.get(session_id)) is None or head.deleted:
             return False
         if head.held:
-            self._scout.forget(session_id)
+            self._scout.await_release(session_id)
             return False
         state = SessionState.from_checkpoint(head.checkpoint)
         if not (head.current and state.seq):
@@ -225,7 +225,7 @@ class Crew:
         try:
             with self._coming_back_after_trouble(session_id):
                 if (session := await self._leases.try_open(session_id)) is None:
-                    self._scout.forget(session_id)
+                    self._scout.await_release(session_id)
                     return
                 async with session:
                     job.session = session

@@ -31,6 +31,8 @@ class Scout:
         self._found = found
         # The version at which each session was last handed on.
         self._versions: dict[str, object] = {}
+        # Their release may leave work without writing anything.
+        self._held: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._missed = asyncio.Event()
         self._closed = False
@@ -45,9 +47,10 @@ class Scout:
             loop = asyncio.get_running_loop()
             self._timers[session_id] = loop.call_later(seconds, self._ring, session_id)
 
-    def forget(self, session_id: str) -> None:
+    def await_release(self, session_id: str) -> None:
         """Find it again as soon as a look shows its lease to be free."""
         self._versions.pop(session_id, None)
+        self._held.add(session_id)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -96,10 +99,12 @@ class Scout:
                     await self._missed.wait()
 
     async def _look_at(self, session_ids: Collection[str]) -> None:
-        for page in catalog.in_pages(list(session_ids)):
+        for page in catalog.in_pages(list(self._held.union(session_ids))):
             for session_id, head in (await self._journals.reader.heads(page)).items():
-                if head.held or head.deleted:
-                    self.forget(session_id)
-                elif self._versions.get(session_id) != head.version:
+                if head.held:
+                    self.await_release(session_id)
+                    continue
+                self._held.discard(session_id)
+                if not head.deleted and self._versions.get(session_id) != head.version:
                     self._versions[session_id] = head.version
                     self._found(session_id)

@@ -13,6 +13,7 @@ from harness_replay.worker.job import Agent
 
 DRAIN_SECONDS = 30.0
 MAX_ATTEMPTS = 5
+MAX_TURNS = 1000
 
 
 def checked_settings(
@@ -61,7 +62,7 @@ class Worker:
         max_attempts: int = MAX_ATTEMPTS,
         name: str | None = None,
         takes: Takes | None = None,
-        max_turns: int = 1000,
+        max_turns: int = MAX_TURNS,
         poll_seconds: float = 1.0,
     ) -> None:
         self._journals = journals_of(harness)

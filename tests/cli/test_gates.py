@@ -67,3 +67,15 @@ async def test_ls_shows_who_is_running_waiting_or_stuck(store, harness, gate, mo
         assert await listed("--recent", "--limit", 1) == states[:1]
         rows = (await cli("ls", store)).stdout.splitlines()[1:]
         assert [tuple(row.split()[:2]) for row in rows] == states
+
+
+async def test_an_answer_edits_arguments_and_allows_a_tool_always(store, harness):
+    terms = {"arguments": {"order": 7, "amount": 40}, "editable": ["amount"]}
+    async with harness.session("chat") as session:
+        gate = await session.open_gate("k", "Refund?", remember_as="refund", **terms)
+    approve = ("answer", store, "chat", gate.id, "approve", "--json", "--arguments")
+    assert [(await cli(*approve, bad)).exit_code for bad in ("[25]", '{"order": 8}')] == [2, 1]
+    (resolved,) = objects((await cli(*approve, '{"amount": 25}', "--always")).stdout)
+    assert resolved["arguments"] == {"order": 7, "amount": 25}
+    async with harness.session("chat") as session:
+        assert session.always_allowed == ["refund"]

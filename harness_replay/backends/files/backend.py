@@ -140,7 +140,7 @@ class FileBackend:
         return await self._run(self._idle_marks.unsettled_ids)
 
     async def active_ids(self, seconds: float) -> list[str]:
-        return await self.unsettled_ids()
+        return await self._run(catalog.active_ids, self._layout)
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False

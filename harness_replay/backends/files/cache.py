@@ -140,8 +140,24 @@ def save_state(files: SessionFiles, saved: SavedState) -> None:
             os.unlink(files.open_state if saved.idle else files.idle_state)
 
 
+def mark_active(files: SessionFiles) -> None:
+    """For running workers. It is not synced, as a worker that starts looks at every session."""
+    try:
+        files.layout.owner.make_directory(files.layout.active, durable=False)
+        os.close(files.layout.owner.create_file(files.active_mark))
+    except OSError as error:
+        if error.errno in disk.PROCESS_IS_SHORT:
+            raise
+
+
+def unmark_active(files: SessionFiles) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(files.active_mark)
+
+
 def forget(files: SessionFiles) -> None:
     """Remove a session's caches, durably."""
+    unmark_active(files)
     removed = False
     for path in (files.idle_state, files.open_state, files.ids, files.damage_note):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):

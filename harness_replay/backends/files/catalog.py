@@ -167,6 +167,12 @@ class IdleMarks:
             return bool(saved and saved.idle and saved.stamp.is_tip_of(JournalFile(fd, size)))
 
 
+def active_ids(layout: Layout) -> list[str]:
+    with contextlib.suppress(PermissionError, NotADirectoryError):
+        return list(_ids_by_name(layout, disk.names_in(layout.active)).values())
+    return []
+
+
 def heads(
     layout: Layout, session_ids: Collection[str], checkpoints: bool, notes: DamageNotes
 ) -> dict[str, SessionStat]:

@@ -41,6 +41,7 @@ class Layout:
         self.deleted = f"{root}/deleted"
         self.inbox = f"{root}/inbox"
         self.cache = f"{root}/cache"
+        self.active = f"{root}/active"
 
     def prepare(self, *, read_only: bool) -> None:
         """Check that the root is a store, making it one if that is allowed."""
@@ -82,6 +83,7 @@ class SessionFiles:
         self.tombstone = f"{layout.deleted}/{name}"
         self.idle_state = f"{layout.cache}/{name}{IDLE_SUFFIX}"
         self.open_state = f"{layout.cache}/{name}.open"
+        self.active_mark = f"{layout.active}/{name}"
         self.ids = f"{layout.cache}/{name}.ids"
         self.damage_note = f"{layout.cache}/{name}.damage"
 

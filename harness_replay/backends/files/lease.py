@@ -65,6 +65,7 @@ class Appender:
             raise fault
         file = JournalFile(fd, tail.end)
         states.unsettle(file)
+        cache.mark_active(files)
         if (unfinished := max(0, before.st_size - tail.end)) > 0:
             if not unchanged(fd, before):  # Its writer is alive.
                 raise _overtaken(files)
@@ -173,6 +174,8 @@ class Appender:
         try:
             if checkpoint is not None:
                 self.save(checkpoint, releasing=True)
+                if checkpoint.at_rest:
+                    cache.unmark_active(self.files)
         finally:
             disk.close_locked(self.fd)
 

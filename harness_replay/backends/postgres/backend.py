@@ -71,6 +71,11 @@ SELECT id FROM (
 
 _UNSETTLED_IDS = "SELECT id FROM $schema.sessions WHERE state = 'live' AND NOT idle ORDER BY id"
 
+_ACTIVE_IDS = """
+SELECT id FROM $schema.sessions WHERE state = 'live' AND NOT idle
+    AND (holder IS NOT NULL OR written_at > now() - make_interval(secs => $1))
+"""
+
 # The first condition spares a waiting writer the row lock that a conflict takes.
 _ACQUIRE = f"""
 INSERT INTO $schema.sessions AS s (id, state, holder, renewed_at, lease)
@@ -208,7 +213,7 @@ class PostgresBackend:
         return [row[0] for row in await self._database.fetch(_UNSETTLED_IDS)]
 
     async def active_ids(self, seconds: float) -> list[str]:
-        return await self.unsettled_ids()
+        return [row[0] for row in await self._database.fetch(_ACTIVE_IDS, seconds)]
 
     async def heads(
         self, session_ids: Collection[str], *, checkpoints: bool = False

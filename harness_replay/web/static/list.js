@@ -5,7 +5,7 @@ const STATE_HINTS = {
   idle: "No turn is open",
   running: "A turn is running",
   waiting: "A gate waits for an answer",
-  ready: "A paused turn can be resumed",
+  ready: "A paused or queued turn waits for a worker",
   stuck: "Its writer died during a turn",
   damaged: "Its journal cannot be read to the end",
 };

@@ -113,7 +113,7 @@ function updateTurn(node, item, context) {
     ),
   );
   context.draftPlaces.set(item.id, drafts);
-  context.running ||= ["running", "paused"].includes(status);
+  context.running ||= ["queued", "running", "paused"].includes(status);
   context.depth += 1;
   drawItems(items, item.items, context);
   context.depth -= 1;
