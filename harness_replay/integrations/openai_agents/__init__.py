@@ -1,6 +1,6 @@
 """A session for the OpenAI Agents SDK, and a run whose approvals are gates."""
 
-from harness_replay.errors import MissingExtraError
+from harness_replay import MissingExtraError
 
 try:
     from agents import Runner  # noqa: F401

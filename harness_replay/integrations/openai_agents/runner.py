@@ -39,7 +39,7 @@ from harness_replay.integrations.openai_agents.progress import (
 )
 from harness_replay.integrations.openai_agents.recorder import Recorder
 from harness_replay.integrations.openai_agents.resuming import Earlier
-from harness_replay.integrations.openai_agents.session import JournalSession
+from harness_replay.integrations.openai_agents.session import JournalSession, serving
 from harness_replay.integrations.openai_agents.shown import shown
 from harness_replay.seam import Conversation, GateFunction, check_deadline, check_one_run, start_id
 
@@ -106,7 +106,7 @@ async def run(
         recorder = Recorder(turn, threads[OUTERMOST])
         first_attempt = earlier.known.first_attempt(turn.id)
         progress = Progress(turn, recorder, threads, frozenset(repeatable), first_attempt)
-        stack.enter_context(own_items.serving(recorder))
+        stack.enter_context(serving(own_items, recorder))
         models = Models(config)
         stack.callback(models.release)
         options.update(session=sdk_session, hooks=Hooks(progress, hooks), run_config=models.config)

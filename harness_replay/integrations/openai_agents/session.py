@@ -38,7 +38,10 @@ class JournalSession:
         self.session_id = self._conversation.session_id
         self.session_settings: SessionSettings | None = SessionSettings().resolve(session_settings)
         self._loop_id = self._conversation.loop_id
-        self._run: RunItems | None = None
+
+    @property
+    def _run(self) -> RunItems | None:
+        return _runs.get(self)
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The last `limit` items, oldest first."""
@@ -115,11 +118,15 @@ class JournalSession:
                 session_id=self.session_id,
             )
 
-    @contextlib.contextmanager
-    def serving(self, run: RunItems) -> Iterator[None]:
-        """For `run` alone: within this, the SDK's calls go to the run in progress."""
-        self._run = run
-        try:
-            yield
-        finally:
-            self._run = None
+
+_runs: dict[JournalSession, RunItems] = {}
+
+
+@contextlib.contextmanager
+def serving(session: JournalSession, run: RunItems) -> Iterator[None]:
+    """Within this, the SDK's calls of the session go to the run in progress."""
+    _runs[session] = run
+    try:
+        yield
+    finally:
+        del _runs[session]
