@@ -3,9 +3,11 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
+
+from msgspec import UNSET, UnsetType
 
 from harness_replay import _tasks
 from harness_replay._ids import (
@@ -27,6 +29,7 @@ from harness_replay.adapter.watch import Watches
 from harness_replay.errors import StoreClosedError
 from harness_replay.events.base import Delivery, Event
 from harness_replay.events.messages import Message
+from harness_replay.events.open_turns import TurnStatus
 from harness_replay.events.registry import registry_of
 from harness_replay.events.transcript import Transcript
 from harness_replay.events.turns import TranscriptTurn
@@ -38,8 +41,10 @@ from harness_replay.journal.model_calls import ModelCall, ModelCallCursor, read_
 from harness_replay.journal.store import Journals, Store
 from harness_replay.limits import MAX_SEQ, Limits
 from harness_replay.live.hub import EventFilter
-from harness_replay.session import listing, queue
+from harness_replay.session import listing, queue, updates
 from harness_replay.session.answering import Answer, optional_text
+from harness_replay.session.filters import Condition, Filters
+from harness_replay.session.finder import Finder
 from harness_replay.session.leases import Leases
 from harness_replay.session.listing import ResumableTurn, SessionInfo
 from harness_replay.session.session import Session
@@ -71,6 +76,7 @@ class Harness:
     def __init__(self, journals: Journals) -> None:
         self._journals = journals
         self.store = Store(journals)
+        self._finder = Finder(journals)
         self._leases = Leases(journals)
         self._watches = Watches(self._leases.router, self.store)
         self._closing: asyncio.Task[None] | None = None
@@ -135,23 +141,71 @@ class Harness:
         return self._watches.watch(session_id_text(session_id), after, filter)
 
     async def sessions(
-        self, *, after: Id | None = None, limit: int = 100, order: Literal["id", "recent"] = "id"
+        self,
+        *,
+        after: Id | None = None,
+        limit: int = 100,
+        order: Literal["id", "recent"] = "id",
+        owner: Id | None = None,
+        prefix: str | None = None,
+        state: Condition | Collection[Condition] | None = None,
+        last_turn: TurnStatus | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> list[SessionInfo]:
-        """One page of sessions. For the next, pass the last one's id as `after`."""
+        """One page of sessions. For the next, pass the last one's id as `after`.
+
+        A session must fit every filter that is given: its id begins with `prefix`, it is in
+        `state` or in one of several, and it has each key of `metadata` with that value.
+        """
         if order not in ("id", "recent"):
             raise ValueError("order must be 'id' or 'recent'")
-        return await listing.list_sessions(
-            self._journals, _optional_session(after), checked_limit(limit), order == "recent"
+        filters = Filters.checked(owner, prefix, state, last_turn, metadata)
+        return await self._finder.page(
+            filters, _optional_session(after), checked_limit(limit), order == "recent"
         )
+
+    async def update_session(
+        self,
+        session_id: Id,
+        *,
+        title: str | UnsetType | None = UNSET,
+        owner: str | UnsetType | None = UNSET,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Set a session's title, owner or metadata, from any process. It may be a new session.
+
+        What you leave out stays, and `metadata` is merged key by key. None clears the title, the
+        owner or a key. Whoever may read the session sees all three. Returns once the change is
+        in the journal. If cancelled, it may still be stored.
+        """
+        session = session_id_text(session_id)
+        update = updates.checked_update(self._journals, session, title, owner, metadata)
+        await self._leases.update(session, update)
 
     async def session_info(self, session_id: Id) -> SessionInfo | None:
         """One session's line of the listing. None if it is unknown or deleted."""
         infos = await listing.describe(self._journals, [session_id_text(session_id)])
         return infos[0] if infos else None
 
-    async def open_gates(self, session_id: Id | None = None) -> list[Gate]:
-        """The gates that can be answered, in one session or in all. Idle ones are not read."""
-        return await listing.list_open_gates(self._journals, _optional_session(session_id))
+    async def open_gates(
+        self,
+        session_id: Id | None = None,
+        *,
+        owner: Id | None = None,
+        after: Id | None = None,
+        limit: int | None = None,
+    ) -> list[Gate]:
+        """The gates that can be answered, in one session, in an owner's or in all.
+
+        They come in the order of their sessions' ids. A page ends with the session that brings
+        it to `limit` gates. For the next, pass the last gate's `session_id` as `after`.
+        """
+        return await self._finder.gate_page(
+            _optional_session(session_id),
+            Filters.checked(owner).owner,
+            _optional_session(after),
+            None if limit is None else checked_limit(limit),
+        )
 
     async def resumable_turns(self, session_id: Id | None = None) -> list[ResumableTurn]:
         """The turns that wait for nothing but `Session.resume`."""
@@ -274,6 +328,10 @@ def journals_of(harness: Harness) -> Journals:
 
 def leases_of(harness: Harness) -> Leases:
     return harness._leases
+
+
+def finder_of(harness: Harness) -> Finder:
+    return harness._finder
 
 
 def watches_of(harness: Harness) -> Watches:

@@ -103,10 +103,12 @@ class _Staging(_Journal):
 class MemoryBackend:
     dialect = NATIVE
     relay = NoRelay()
+    index = None
 
     def __init__(self) -> None:
         self._journals: dict[str, _Journal] = {}
-        self._deleted: set[str] = set()
+        # When each was last written.
+        self._deleted: dict[str, int] = {}
 
     def _journal(self, session_id: str) -> _Journal:
         if session_id in self._deleted:
@@ -129,7 +131,7 @@ class MemoryBackend:
         return page_of_ids(written, after=after, limit=limit, recent=recent)
 
     async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
-        return page_of_ids(dict.fromkeys(self._deleted, 0), after=after, limit=limit, recent=False)
+        return page_of_ids(self._deleted, after=after, limit=limit, recent=False)
 
     async def unsettled_ids(self) -> list[str]:
         return sorted(
@@ -145,12 +147,14 @@ class MemoryBackend:
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:
         heads = {
-            name: SessionStat(0, None, False, True) for name in session_ids if name in self._deleted
+            name: SessionStat(0, None, False, True, written_at=self._deleted[name])
+            for name in session_ids
+            if name in self._deleted
         }
         for name in session_ids:
             if j := self._journals.get(name):
                 heads[name] = SessionStat(
-                    j.size_bytes, j.tip, j.held, False, j.checkpoint, j.current
+                    j.size_bytes, j.tip, j.held, False, j.checkpoint, j.current, (), j.written_at
                 )
         return heads
 
@@ -196,7 +200,7 @@ class MemoryBackend:
         if if_version not in (None, journal.tip):
             return False
         del self._journals[session_id]
-        self._deleted.add(session_id)
+        self._deleted[session_id] = journal.written_at
         return True
 
     def rewind(self, session_id: str, checkpoint: Checkpoint) -> None:

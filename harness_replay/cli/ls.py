@@ -8,8 +8,9 @@ import click
 from harness_replay.cli.common import json_option, open_store, print_json, run_async, say
 from harness_replay.cli.lines import moment
 from harness_replay.cli.screen import Screen
-from harness_replay.harness import journals_of
-from harness_replay.session.listing import Condition, SessionInfo, walk
+from harness_replay.harness import finder_of
+from harness_replay.session.filters import Condition
+from harness_replay.session.listing import SessionInfo
 
 _STYLES = {
     "running": "green",
@@ -41,9 +42,9 @@ async def ls(
     expected = None if states else limit
     async with (
         open_store(store) as harness,
-        aclosing(walk(journals_of(harness), recent=recent, expected=expected)) as infos,
+        aclosing(finder_of(harness).walk(recent=recent, expected=expected)) as infos,
     ):
-        async for info in infos:
+        async for info, _ in infos:
             if not states or info.state in states:
                 found[info.id] = info  # By recency, one that is written meanwhile can come twice.
             if len(found) == limit:

@@ -12,6 +12,7 @@ import msgspec
 
 from harness_replay.errors import ReplayError
 from harness_replay.events.registry import Registry
+from harness_replay.journal.index import Index
 from harness_replay.journal.records import Record
 
 PAGE_BYTES = 1024 * 1024
@@ -76,6 +77,8 @@ class SessionStat(NamedTuple):
     current: bool = False
     # Seqs that could not be read, though they may have been mended since. Given with checkpoints.
     damage_met_at: tuple[int, ...] = ()
+    # When it was last written, on a scale of the store's own. A deleted session keeps it.
+    written_at: int = 0
 
 
 class Snapshot(Protocol):
@@ -203,6 +206,9 @@ class Reader(Protocol):
 
     @property
     def relay(self) -> Relay: ...
+
+    @property
+    def index(self) -> Index | None: ...
 
     async def snapshot(self, session_id: str) -> Snapshot:
         """Raises SessionDeletedError or a ReplayError."""

@@ -1,11 +1,19 @@
-"""What is still open in a session: a fold of its records that does not grow with history."""
+"""What is open in a session, and what describes it: a fold that does not grow with history."""
 
 from datetime import datetime
 
 import msgspec
 
-from harness_replay.events.open_turns import CHANGES_OPEN_TURNS, OpenTurns
-from harness_replay.events.types import GateResolved, InternalNote
+from harness_replay.events.base import Event
+from harness_replay.events.details import DETAILS_TOPIC, Details, DetailsChange, change_noted_in
+from harness_replay.events.model_calls import Usage, call_noted_in
+from harness_replay.events.open_turns import (
+    CHANGES_OPEN_TURNS,
+    STATUS_AFTER,
+    OpenTurns,
+    TurnStatus,
+)
+from harness_replay.events.types import GateResolved, InternalNote, SessionStarted, TurnStarted
 from harness_replay.journal.backend import Checkpoint
 from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.records import EventRecord, FenceRecord, Record
@@ -25,6 +33,14 @@ class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
     last_activity: datetime | None = None
     # By `Gate.remember_as`, who said to allow it always.
     always_allowed: dict[str, str | None] = {}
+    details: Details = msgspec.field(default_factory=Details)
+    usage: Usage = msgspec.field(default_factory=Usage)
+    # The id and status of the turn that began last, sub-agents' turns aside.
+    latest: tuple[str, TurnStatus] | None = None
+
+    @property
+    def last_turn(self) -> TurnStatus | None:
+        return "queued" if self.queue else self.latest[1] if self.latest else None
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint | None) -> "SessionState":
@@ -55,11 +71,34 @@ class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
                 if type(event) is GateResolved and event.always:
                     self._allow_always(event)
                 if type(event) in CHANGES_OPEN_TURNS:
+                    self._follow_latest(event)
                     self.advance(event)
-            elif type(event) is InternalNote and event.topic == ASK_AGAIN_TOPIC:
-                self.always_allowed.pop(str(event.data), None)
+                elif type(event) is SessionStarted:
+                    title = msgspec.UNSET if event.title is None else event.title
+                    change = DetailsChange(title=title, metadata=event.metadata)
+                    self.details = self.details.after(change)
+            elif type(event) is InternalNote:
+                self._take_note(event)
         elif isinstance(record, FenceRecord):
             self.epoch = record.epoch
+
+    def _follow_latest(self, event: Event) -> None:
+        status, turn_id = STATUS_AFTER.get(type(event)), event.turn_id
+        if status is None or turn_id is None:
+            return
+        begins = type(event) is TurnStarted and event.parent_turn_id is None
+        # A prompt that is withdrawn must not hide how the turn before it ends.
+        leaves_queue = turn_id in self.queue and not self.turns
+        if begins or leaves_queue or (self.latest and self.latest[0] == turn_id):
+            self.latest = turn_id, status
+
+    def _take_note(self, note: InternalNote) -> None:
+        if note.topic == ASK_AGAIN_TOPIC:
+            self.always_allowed.pop(str(note.data), None)
+        elif note.topic == DETAILS_TOPIC:
+            self.details = self.details.after(change_noted_in(note))
+        elif (call := call_noted_in(note)) and call.usage:
+            self.usage += call.usage
 
     def _allow_always(self, answer: GateResolved) -> None:
         gate = self.gates.get(answer.gate_id)

@@ -1,4 +1,4 @@
-"""Prompts, answers and interrupts: applying them, and getting them to whoever holds the lease."""
+"""Prompts, answers, interrupts and updates: applying them, and getting them to the writer."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,12 @@ from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
 from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
-from harness_replay.session import endings, gates, origins
+from harness_replay.session import endings, gates, origins, updates
 from harness_replay.session.answering import Answer, AnswerWithTerms
 from harness_replay.session.controller import Controller
 from harness_replay.session.queue import Send, decide_send
 from harness_replay.session.run import interrupted_error
+from harness_replay.session.updates import Update
 
 
 class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
@@ -30,7 +31,7 @@ class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
     by: str | None
 
 
-Request = Answer | Interrupt | Send
+Request = Answer | Interrupt | Send | Update
 
 _request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request | AnswerWithTerms)
 
@@ -50,6 +51,8 @@ async def apply(control: Controller, request: Request) -> None:
         await apply_answer(control, request)
     elif isinstance(request, Send):
         await control.in_order(lambda: decide_send(control, request))
+    elif isinstance(request, Update):
+        await control.in_order(lambda: updates.decide_update(control, request))
     else:
         await control.in_order(lambda: decide_interrupt(control, request))
 
@@ -165,6 +168,8 @@ class Courier:
     async def _is_pending(self, session_id: str, request: Request, state: SessionState) -> bool:
         if isinstance(request, Answer):
             return request.gate_id in state.gates
+        if isinstance(request, Update):
+            return not await updates.is_stored(self._journals, session_id, request)
         if isinstance(request, Send):
             return not await origins.is_known(self._journals, session_id, request.turn_id)
         return any(_is_open(state, turn_id) for turn_id in request.turn_ids)

@@ -12,12 +12,12 @@ from harness_replay.errors import (
     transient_error,
 )
 from harness_replay.events.types import GateResolved
-from harness_replay.journal.encoding import Encoder
+from harness_replay.journal.encoding import Encoder, to_json
 from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.notices import Notices
 from harness_replay.live.router import Router
-from harness_replay.session import gates, inbox, queue
+from harness_replay.session import gates, inbox, queue, updates
 from harness_replay.session.answering import Answer
 from harness_replay.session.inbox import Courier, Interrupt, Request, turns_to_interrupt
 from harness_replay.session.recovery import Orphans
@@ -59,6 +59,12 @@ class Leases:
             queue.check_room(journals, session_id, state)
             await self._courier.deliver(session_id, state, send)
             await queue.is_stored(journals, session_id, send)  # Another may have had the id.
+
+    async def update(self, session_id: str, update: updates.Update) -> None:
+        state = await self._state_to_change(session_id)
+        updates.check_room(session_id, state.details, update.change)
+        if not state.seq or to_json(state.details.after(update.change)) != to_json(state.details):
+            await self._courier.deliver(session_id, state, update)
 
     async def answer(self, session_id: str, answer: Answer) -> GateResolved:
         journals = self._journals

@@ -1,9 +1,8 @@
 """Sessions, open gates and resumable turns, from checkpoints and the few records after them."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,19 +14,24 @@ from harness_replay.errors import (
     spares_other_sessions,
 )
 from harness_replay.events.base import now
-from harness_replay.events.open_turns import is_overdue
+from harness_replay.events.model_calls import Usage
+from harness_replay.events.open_turns import TurnStatus, is_overdue
 from harness_replay.events.types import Gate
 from harness_replay.journal import catalog
 from harness_replay.journal.backend import SessionStat
 from harness_replay.journal.damage import note_mended
 from harness_replay.journal.state import SessionState
 from harness_replay.journal.store import Journals
-
-Condition = Literal["idle", "running", "waiting", "ready", "stuck", "damaged"]
+from harness_replay.session.filters import Condition
 
 
 class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """One line of a listing. docs/turns.md explains the states."""
+    """One line of a listing. docs/finding.md explains the states.
+
+    `usage` is the total of the recorded model calls, with those of sub-agents and failed turns.
+    `last_turn` is the status of the latest turn that is no sub-agent's. `forked_from` is the id
+    of the session that this one was forked from, and the last seq that they share.
+    """
 
     id: str
     state: Condition
@@ -35,6 +39,12 @@ class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
     size_bytes: int
     last_activity: datetime | None
     open_gates: int
+    title: str | None = None
+    owner: str | None = None
+    metadata: dict[str, Any] = {}
+    usage: Usage = msgspec.field(default_factory=Usage)
+    last_turn: TurnStatus | None = None
+    forked_from: tuple[str, int] | None = None
 
 
 class ResumableTurn(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,7 +55,7 @@ class ResumableTurn(msgspec.Struct, frozen=True, kw_only=True):
     loop_id: str | None
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     session_id: str
     head: SessionStat
     state: SessionState
@@ -57,7 +67,7 @@ class _Found(NamedTuple):
         return [gate for gate in self.state.gates.values() if not is_overdue(gate, at)]
 
 
-async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncGenerator[_Found, None]:
+async def look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncGenerator[Found, None]:
     for chunk in catalog.in_pages(session_ids):
         heads = await journals.reader.heads(chunk, checkpoints=True)
         for session_id in chunk:
@@ -66,7 +76,7 @@ async def _look_at(journals: Journals, session_ids: Sequence[str]) -> AsyncGener
                 yield found
 
 
-async def _current(journals: Journals, session_id: str, head: SessionStat) -> _Found | None:
+async def _current(journals: Journals, session_id: str, head: SessionStat) -> Found | None:
     state = SessionState.from_checkpoint(head.checkpoint)
     if not (head.current and state.seq):
         try:
@@ -76,13 +86,13 @@ async def _current(journals: Journals, session_id: str, head: SessionStat) -> _F
         except ReplayError as error:
             if not spares_other_sessions(error):
                 raise
-            return _Found(session_id, head, state, error)
+            return Found(session_id, head, state, error)
         if journals.writable and not head.held:
             await journals.backend.remember(session_id, state.checkpoint())
-    return _Found(session_id, head, state, None)
+    return Found(session_id, head, state, None)
 
 
-async def _is_still_damaged(journals: Journals, found: _Found) -> bool:
+async def _is_still_damaged(journals: Journals, found: Found) -> bool:
     """A checkpoint hides the records before it, so read those again that once failed."""
     for seq in found.head.damage_met_at:
         try:
@@ -100,7 +110,7 @@ async def _is_still_damaged(journals: Journals, found: _Found) -> bool:
     return False
 
 
-def _condition(found: _Found) -> Condition:
+def _condition(found: Found) -> Condition:
     if found.damage:
         return "damaged"
     if found.gates:
@@ -110,63 +120,48 @@ def _condition(found: _Found) -> Condition:
     return "ready" if found.state.turns or found.state.queue else "idle"
 
 
+async def info_of(journals: Journals, found: Found) -> SessionInfo:
+    state, details = found.state, found.state.details
+    return SessionInfo(
+        id=found.session_id,
+        state="damaged" if await _is_still_damaged(journals, found) else _condition(found),
+        last_seq=state.seq,
+        size_bytes=found.head.size_bytes,
+        last_activity=state.last_activity,
+        open_gates=len(found.gates),
+        title=details.title,
+        owner=details.owner,
+        metadata=details.metadata,
+        usage=state.usage,
+        last_turn=state.last_turn,
+        forked_from=details.forked_from,
+    )
+
+
 async def describe(journals: Journals, session_ids: Sequence[str]) -> list[SessionInfo]:
-    return [
-        SessionInfo(
-            id=found.session_id,
-            state="damaged" if await _is_still_damaged(journals, found) else _condition(found),
-            last_seq=found.state.seq,
-            size_bytes=found.head.size_bytes,
-            last_activity=found.state.last_activity,
-            open_gates=len(found.gates),
-        )
-        async for found in _look_at(journals, session_ids)
-    ]
+    return [await info_of(journals, found) async for found in look_at(journals, session_ids)]
 
 
-async def walk(
-    journals: Journals, *, after: str | None = None, recent: bool, expected: int | None
-) -> AsyncGenerator[SessionInfo, None]:
-    """Every session after one. `expected` is how many the caller will probably take."""
-    pages = catalog.session_pages(journals.reader, after=after, recent=recent, expected=expected)
-    async with aclosing(pages):
-        async for ids in pages:
-            for info in await describe(journals, ids):
-                yield info
-
-
-async def list_sessions(
-    journals: Journals, after: str | None, limit: int, recent: bool
-) -> list[SessionInfo]:
-    infos: list[SessionInfo] = []
-    async with aclosing(walk(journals, after=after, recent=recent, expected=limit)) as found:
-        async for info in found:
-            infos.append(info)
-            if len(infos) == limit:
-                break
-    return infos
-
-
-async def _pending(journals: Journals, session_id: str | None) -> list[_Found]:
+async def pending(
+    journals: Journals, session_ids: Sequence[str], *, by_name: bool = False
+) -> AsyncGenerator[Found, None]:
     """One damaged session must not hide the gates of all others. Asked for by name, it raises."""
-    ids = await journals.reader.unsettled_ids() if session_id is None else [session_id]
-    pending = []
-    async for found in _look_at(journals, ids):
+    async for found in look_at(journals, session_ids):
         if isinstance(found.damage, JournalTruncatedError):
             # All that is left of it is whole, and after a restore people still wait at its gates.
             log.warning("a listing met a session that cannot go on as it is: %s", found.damage)
-        elif found.damage and session_id is not None:
+        elif found.damage and by_name:
             raise found.damage
         elif found.damage:
             log.warning("a listing passed over a damaged session: %s", found.damage)
             continue
         if found.state.turns or found.state.gates:
-            pending.append(found)
-    return pending
+            yield found
 
 
-async def list_open_gates(journals: Journals, session_id: str | None) -> list[Gate]:
-    return [gate for found in await _pending(journals, session_id) for gate in found.gates]
+async def _pending(journals: Journals, session_id: str | None) -> list[Found]:
+    ids = await journals.reader.unsettled_ids() if session_id is None else [session_id]
+    return [found async for found in pending(journals, ids, by_name=session_id is not None)]
 
 
 async def list_resumable(journals: Journals, session_id: str | None) -> list[ResumableTurn]:

@@ -13,8 +13,8 @@ from harness_replay.errors import ReplayError, ReplayGapError, SessionNotFoundEr
 from harness_replay.events.base import Delivery
 from harness_replay.events.messages import Message
 from harness_replay.events.types import Gate
-from harness_replay.harness import Harness, journals_of
-from harness_replay.session.listing import SessionInfo, walk
+from harness_replay.harness import Harness, finder_of
+from harness_replay.session.listing import SessionInfo
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
 from harness_replay.web.problems import bad_request, json_response
@@ -60,9 +60,10 @@ async def sessions(service: Service, request: Request) -> Response:
             await access.require(request, after, "read")
     # Read on until the page is full: a position to go on from must not name a hidden session.
     shown: list[SessionInfo] = []
-    journals, recent = journals_of(service.harness), order == "recent"
-    async with aclosing(walk(journals, after=after, recent=recent, expected=limit + 1)) as found:
-        async for info in found:
+    finder, recent = finder_of(service.harness), order == "recent"
+    start = await finder.place_of(after, recent)
+    async with aclosing(finder.walk(after=start, recent=recent, expected=limit + 1)) as found:
+        async for info, _ in found:
             if await access.allows(request, info.id, "read"):
                 if len(shown) == limit:
                     return json_response({"sessions": shown, "more": True})

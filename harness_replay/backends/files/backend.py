@@ -81,6 +81,7 @@ def _was_truncated(files: SessionFiles) -> bool:
 
 class FileBackend:
     dialect = NATIVE
+    index = None
 
     def __init__(self, threads: Threads, layout: Layout, *, read_only: bool) -> None:
         self._threads = threads

@@ -183,13 +183,17 @@ def heads(
             with contextlib.suppress(FileNotFoundError):
                 found[session_id] = _head(files, checkpoints, notes)
             if files.is_deleted:
-                found[session_id] = SessionStat(0, None, held=False, deleted=True)
+                found[session_id] = SessionStat(
+                    0, None, held=False, deleted=True, written_at=_written_at(files.tombstone)
+                )
         except OSError as error:
             if error.errno in disk.PROCESS_IS_SHORT:
                 raise
             # It is not absent, and is no reason to fail the others. Whoever reads it learns why.
             size = found[session_id].size_bytes if session_id in found else 0
-            found[session_id] = SessionStat(size, error.errno, held=False)
+            found[session_id] = head = SessionStat(size, error.errno, held=False)
+            with contextlib.suppress(OSError):
+                found[session_id] = head._replace(written_at=_written_at(files.journal))
     return found
 
 
@@ -197,7 +201,7 @@ def _head(files: SessionFiles, checkpoints: bool, notes: DamageNotes) -> Session
     with disk.opened(files.journal) as fd:
         with disk.probe(fd) as held:
             status = os.fstat(fd)
-        head = SessionStat(status.st_size, version_of(status), held)
+        head = SessionStat(status.st_size, version_of(status), held, written_at=status.st_mtime_ns)
         if not checkpoints:
             return head
         saved = cache.SavedStates(files).fitting(JournalFile(fd, status.st_size))

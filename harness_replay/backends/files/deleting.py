@@ -45,6 +45,8 @@ def delete_session(files: SessionFiles, if_version: object) -> bool:
             return False
         _retire(files)
         _free(files)
+        with contextlib.suppress(OSError):  # A listing can then go on from where the session stood.
+            os.utime(files.tombstone, ns=(status.st_atime_ns, status.st_mtime_ns))
         return True
     finally:
         disk.close_locked(fd)

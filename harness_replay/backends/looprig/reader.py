@@ -63,6 +63,7 @@ class LooprigReader:
         self._scans: dict[str, Scan] = {}
         self.dialect = LooprigDialect()
         self.relay = NoRelay()
+        self.index = None
 
     async def snapshot(self, session_id: str) -> LedgerSnapshot:
         scan = self._scans.get(session_id, Scan())._replace(damage=None, finished=False)
@@ -112,7 +113,10 @@ class LooprigReader:
     ) -> dict[str, SessionStat]:
         wanted = list(session_ids)
         stats = await self._listing(lambda: self._stats(wanted))
-        return {id_: SessionStat(s.st_size, version_of(s), held=False) for id_, s in stats.items()}
+        return {
+            id_: SessionStat(s.st_size, version_of(s), held=False, written_at=s.st_mtime_ns)
+            for id_, s in stats.items()
+        }
 
     async def aclose(self) -> None:
         self._scans.clear()

@@ -21,6 +21,7 @@ from harness_replay.backends.postgres.lease import (
 )
 from harness_replay.backends.postgres.relay import PostgresRelay
 from harness_replay.backends.postgres.schema import (
+    WRITTEN_AT,
     checked_schema_name,
     checksums,
     id_key,
@@ -38,7 +39,7 @@ HEADS_PER_STATEMENT = 1000
 
 _HEADS = f"""
 SELECT s.id, s.state, s.tip, s.size_bytes, {HELD}, c.seq, c.crc, c.idle,
-    CASE WHEN $3 THEN c.state END
+    CASE WHEN $3 THEN c.state END, {WRITTEN_AT}
 FROM $schema.sessions s LEFT JOIN $schema.checkpoints c USING (journal) WHERE s.id = ANY($2::text[])
 """
 
@@ -52,21 +53,20 @@ SELECT id FROM $schema.sessions WHERE id > $1 AND state <> 'live' ORDER BY id LI
 
 # An index on written_at would cost every append. So a released session is found by listed_at,
 # a copy of it, and only those that have a holder are sorted.
-_RECENT_IDS = f"""
+_RECENT_IDS = """
 WITH start AS (
-    SELECT written_at AS at, journal FROM $schema.sessions WHERE id = $1
-    UNION ALL SELECT 'infinity', {MAX_SEQ} ORDER BY at LIMIT 1
+    SELECT coalesce((SELECT written_at FROM $schema.sessions WHERE id = $1), 'infinity') AS at
 )
 SELECT id FROM (
-    (SELECT id, written_at, journal FROM $schema.sessions
-     WHERE state = 'live' AND listed_at IS NULL
-        AND (written_at, journal) < ((SELECT at FROM start), (SELECT journal FROM start)))
+    (SELECT id, written_at FROM $schema.sessions
+     WHERE state = 'live' AND listed_at IS NULL AND written_at <= (SELECT at FROM start)
+        AND (written_at < (SELECT at FROM start) OR id > $1))
     UNION ALL
-    (SELECT id, listed_at, journal FROM $schema.sessions
-     WHERE state = 'live'
-        AND (listed_at, journal) < ((SELECT at FROM start), (SELECT journal FROM start))
-     ORDER BY listed_at DESC, journal DESC LIMIT $2)
-) candidates ORDER BY written_at DESC, journal DESC LIMIT $2
+    (SELECT id, listed_at FROM $schema.sessions
+     WHERE state = 'live' AND listed_at <= (SELECT at FROM start)
+        AND (listed_at < (SELECT at FROM start) OR id > $1)
+     ORDER BY listed_at DESC, id LIMIT $2)
+) candidates ORDER BY written_at DESC, id LIMIT $2
 """
 
 _UNSETTLED_IDS = "SELECT id FROM $schema.sessions WHERE state = 'live' AND NOT idle ORDER BY id"
@@ -141,6 +141,7 @@ RETURNING journal
 
 class PostgresBackend:
     dialect = NATIVE
+    index = None
 
     def __init__(self, database: Database, limits: Limits) -> None:
         self._database = database
@@ -223,7 +224,7 @@ class PostgresBackend:
         for start in range(0, len(names), HEADS_PER_STATEMENT):
             some = names[start : start + HEADS_PER_STATEMENT]
             for row in await self._database.fetch(_HEADS, some, checkpoints, uptime=True):
-                heads[row[0]] = _head(row)
+                heads[row[0]] = _head(row)._replace(written_at=row[-1])
         return heads
 
     async def acquire(self, session_id: str) -> PostgresLease | None:
@@ -300,7 +301,7 @@ class PostgresBackend:
 
 
 def _head(row: asyncpg.Record) -> SessionStat:
-    session_id, state, tip, size_bytes, held, seq, crc, idle, folded = row
+    session_id, state, tip, size_bytes, held, seq, crc, idle, folded, _ = row
     if state != "live":
         return SessionStat(0, None, held=False, deleted=True)
     if folded is None:

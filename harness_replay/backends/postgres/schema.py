@@ -15,6 +15,9 @@ VERSION = 1
 ID_KEY_BYTES = 24
 DEFAULT_SCHEMA = "harness_replay"
 
+# `SessionStat.written_at` of the head `s`.
+WRITTEN_AT = "(extract(epoch FROM s.written_at) * 1000000)::bigint"
+
 _TABLES = """
 CREATE TABLE $schema.harness_replay_version (version integer PRIMARY KEY);
 INSERT INTO $schema.harness_replay_version VALUES (1);

@@ -1,0 +1,147 @@
+"""Finding sessions and gates by filters. An index names candidates, and their journals decide."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import NamedTuple
+
+from harness_replay.events.types import Gate
+from harness_replay.journal import catalog
+from harness_replay.journal.index import IndexUnusableError, Place
+from harness_replay.journal.store import Journals
+from harness_replay.session import listing
+from harness_replay.session.filters import Filters
+from harness_replay.session.indexer import Indexer
+from harness_replay.session.listing import SessionInfo
+
+EVERYTHING = Filters()
+
+
+class Listed(NamedTuple):
+    info: SessionInfo
+    # Where the listing goes on from.
+    place: Place
+
+
+class Finder:
+    def __init__(self, journals: Journals) -> None:
+        self.journals = journals
+        self.indexer = Indexer(journals)
+        self._bookmarks = catalog.Bookmarks()
+
+    async def place_of(self, session_id: str | None, recent: bool) -> Place | None:
+        if session_id is None:
+            return None
+        if not recent:
+            return Place(session_id)
+        return await self._bookmarks.place_of(self.journals.reader, session_id)
+
+    def page_given(self, places: Sequence[Place]) -> None:
+        """Say what a page of a listing by time held, for whoever goes on from its last id."""
+        self._bookmarks.page_given(places)
+
+    async def page(
+        self, filters: Filters, after: str | None, limit: int, recent: bool
+    ) -> list[SessionInfo]:
+        start = await self.place_of(after, recent)
+        page: list[Listed] = []
+        async with aclosing(self.walk(filters, start, recent=recent, expected=limit)) as found:
+            async for listed in found:
+                page.append(listed)
+                if len(page) == limit:
+                    break
+        if recent:
+            self.page_given([listed.place for listed in page])
+        return [listed.info for listed in page]
+
+    async def walk(
+        self,
+        filters: Filters = EVERYTHING,
+        after: Place | None = None,
+        *,
+        recent: bool = False,
+        expected: int | None = None,
+    ) -> AsyncGenerator[Listed, None]:
+        """Each session that fits, once. `expected` is how many the caller will probably take."""
+        seen: set[str] = set()
+        reached = after
+        async with aclosing(self._candidates(filters, after, recent, expected)) as pages:
+            async for ids in pages:
+                async for listed in self.fitting(filters, [id_ for id_ in ids if id_ not in seen]):
+                    info, place = listed
+                    if after and place.key(recent) <= after.key(recent):
+                        continue
+                    if recent:
+                        seen.add(info.id)
+                    # One that was written just now must not take the listing back to its top.
+                    if reached is None or place.key(recent) > reached.key(recent):
+                        reached = place
+                    yield Listed(info, reached)
+
+    async def fitting(
+        self, filters: Filters, session_ids: Sequence[str]
+    ) -> AsyncGenerator[Listed, None]:
+        async for found in listing.look_at(self.journals, session_ids):
+            if filters.admit(found.session_id, found.state):
+                info = await listing.info_of(self.journals, found)
+                if not filters.states or info.state in filters.states:
+                    yield Listed(info, Place(info.id, found.head.written_at))
+
+    async def gates(
+        self, session_id: str | None, owner: str | None, after: str | None, expected: int | None
+    ) -> AsyncGenerator[list[Gate], None]:
+        """The open gates of each session that has any, in the order of their ids."""
+        filters, by_name = Filters(owner, states=frozenset(["waiting"])), session_id is not None
+        if owner is not None and not by_name:
+            pages = self._candidates(filters, Place(after) if after else None, False, expected)
+        else:
+            pages = self._unsettled(session_id, after)
+        async with aclosing(pages):
+            async for ids in pages:
+                async for found in listing.pending(self.journals, ids, by_name=by_name):
+                    if filters.admit(found.session_id, found.state) and (gates := found.gates):
+                        yield gates
+
+    async def gate_page(
+        self, session_id: str | None, owner: str | None, after: str | None, limit: int | None
+    ) -> list[Gate]:
+        page: list[Gate] = []
+        async with aclosing(self.gates(session_id, owner, after, limit)) as found:
+            async for gates in found:
+                page += gates
+                if limit is not None and len(page) >= limit:
+                    break
+        return page
+
+    async def _unsettled(self, only: str | None, after: str | None) -> catalog.IdPages:
+        ids = await self.journals.reader.unsettled_ids() if only is None else [only]
+        yield [session_id for session_id in ids if session_id > (after or "")]
+
+    async def _candidates(
+        self, filters: Filters, after: Place | None, recent: bool, expected: int | None
+    ) -> catalog.IdPages:
+        index = self.journals.reader.index
+        if index is not None and filters != EVERYTHING:
+            try:
+                await self.indexer.catch_up(text=False)
+                pages = catalog.place_pages(index, filters.selection, after, recent, expected)
+                async for places in pages:
+                    after = places[-1]
+                    yield [place.session_id for place in places]
+                return
+            except IndexUnusableError as error:
+                self.indexer.report(error)
+        async for ids in self.every_id(after, recent, expected):
+            yield [session_id for session_id in ids if session_id.startswith(filters.prefix)]
+
+    async def every_id(
+        self, after: Place | None, recent: bool, expected: int | None
+    ) -> catalog.IdPages:
+        """The ids after a place, without an index. By time, some before it may come too."""
+        reader, start = self.journals.reader, after.session_id if after else None
+        if after and recent:
+            head = (await reader.heads([after.session_id])).get(after.session_id)
+            if head is None or head.written_at != after.written_at:
+                start = None
+        pages = catalog.session_pages(reader, after=start, recent=recent, expected=expected)
+        async for ids in pages:
+            yield ids

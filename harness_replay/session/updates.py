@@ -1,0 +1,73 @@
+"""A change of a session's title, owner or metadata, on its way into the journal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import UnsetType
+
+from harness_replay._ids import check_type, checked_id, new_id
+from harness_replay.errors import InvalidEventError
+from harness_replay.events.details import DETAILS_TOPIC, Details, DetailsChange
+from harness_replay.events.types import InternalNote
+from harness_replay.journal.encoding import Encoder, to_json
+from harness_replay.journal.store import Journals
+from harness_replay.limits import KIB
+from harness_replay.session.controller import Controller
+
+# Details are in every checkpoint and on every page of a listing.
+MAX_TITLE_CHARS = 1000
+MAX_METADATA_BYTES = 16 * KIB
+
+
+class Update(msgspec.Struct, frozen=True, tag="update"):
+    event_id: str
+    change: DetailsChange
+
+
+def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    check_type(metadata, Mapping, "metadata")
+    if not all(isinstance(key, str) for key in metadata or {}):
+        raise TypeError("the keys of metadata must be text")
+    return dict(metadata or {})
+
+
+def checked_update(
+    journals: Journals,
+    session_id: str,
+    title: str | UnsetType | None,
+    owner: str | UnsetType | None,
+    metadata: Mapping[str, Any] | None,
+) -> Update:
+    """Refuses here what the writer would refuse, since that has no way to tell the sender."""
+    fields: dict[str, Any] = {"metadata": checked_metadata(metadata)}
+    if not isinstance(title, UnsetType):
+        check_type(title, str, "a title")
+        if title is not None and len(title) > MAX_TITLE_CHARS:
+            raise ValueError(f"a title can have {MAX_TITLE_CHARS} characters, not {len(title)}")
+        fields["title"] = title
+    if not isinstance(owner, UnsetType):
+        fields["owner"] = None if owner is None else checked_id(owner, "an owner")
+    encoder = Encoder(journals.registry, journals.limits, session_id)
+    stored = encoder.copy(InternalNote(topic=DETAILS_TOPIC, data=fields))
+    return Update(new_id(), msgspec.convert(stored.data, DetailsChange))
+
+
+def check_room(session_id: str, details: Details, change: DetailsChange) -> None:
+    """Metadata that a `SessionStarted` made larger than the limit may still shrink."""
+    size = len(to_json(details.after(change).metadata))
+    if size > max(MAX_METADATA_BYTES, len(to_json(details.metadata))):
+        raise InvalidEventError(
+            f"the metadata of session {session_id!r} would have {size} bytes, and can have "
+            f"{MAX_METADATA_BYTES}; set keys to None to remove them, and publish large values",
+            session_id=session_id,
+        )
+
+
+async def is_stored(journals: Journals, session_id: str, update: Update) -> bool:
+    return bool(await journals.backend.find(session_id, [update.event_id]))
+
+
+async def decide_update(control: Controller, update: Update) -> None:
+    if not await is_stored(control.journals, control.session_id, update):
+        await control.commit([update.change.note(update.event_id)])
