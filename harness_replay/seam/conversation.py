@@ -158,8 +158,10 @@ class Conversation:
         arguments: Mapping[str, Any] | None = None,
     ) -> ev.GateResolved:
         """`Session.answer` for the gate that has this key in an open turn."""
-        turn = self._control.state.turns.get(turn_id)
-        gate_id = keys.gate(turn.keys_of if turn else turn_id, keys.checked_key(key))
+        state, key = self._control.state, keys.checked_key(key)
+        turn = state.turns.get(turn_id)
+        open_ids = (g.id for g in state.gates.values() if (g.turn_id, g.key) == (turn_id, key))
+        gate_id = next(open_ids, keys.gate(turn.keys_of if turn else turn_id, key))
         given = Answer.checked(gate_id, action, text, by, None, arguments)
         return await inbox.apply_answer(self._control, given)
 

@@ -49,6 +49,10 @@ def gate(keys_of: str, key: str) -> str:
     return derived_id("gate", keys_of, key)
 
 
+def gate_asked_again(gate_id: str) -> str:
+    return derived_id("gate asked again", gate_id)
+
+
 def gate_prepared(gate_id: str) -> str:
     return derived_id("gate prepared", gate_id)
 

@@ -153,6 +153,7 @@ class TurnRun:
         )
 
     async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
+        record = self.records.with_free_id(record)
         if (tool := tool_var.get()) is not None:
             tool.inner[record.gate.id] = None
         if (stand_in := self.control.stand_in) is None or record.gate.key in self.gates:

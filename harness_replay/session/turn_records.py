@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeVar
 
+import msgspec
+
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event
 from harness_replay.events.turns import TurnMachine
@@ -40,6 +42,8 @@ class TurnRecords:
         self.gates: defaultdict[str, dict[str, GatePreparedRecord]] = defaultdict(dict)
         # The gates whose answers the turn's code has asked for.
         self.answers_read: set[str] = set()
+        # By the id that a gate's key gives, its latest id, if a retry must ask it again.
+        self._unanswered: dict[str, str] = {}
         self._seqs: dict[str, int] = {}
         # Each is handed out once, since its receiver may change it.
         self._read_ahead: dict[str, Event] = {}
@@ -91,6 +95,21 @@ class TurnRecords:
         answer = self.machine.answers.get(gate_id)
         return answer if answer and answer.event_id == keys.gate_resolved(gate_id) else None
 
+    def with_free_id(self, record: GatePreparedRecord) -> GatePreparedRecord:
+        """An id closes once only, so a question that is asked again needs another."""
+        if (closed_id := self._unanswered.get(record.gate.id)) is None:
+            return record
+        gate = msgspec.structs.replace(record.gate, id=keys.gate_asked_again(closed_id))
+        return GatePreparedRecord(keys.gate_prepared(gate.id), gate, record.private)
+
+    def _forget_unanswered_gates(self) -> None:
+        """A gate that closed because its turn ended has no answer for a retry to use."""
+        for owner, by_key in self.gates.items():
+            for key, record in list(by_key.items()):
+                answer = self.answer_to(record.gate.id)
+                if answer is not None and answer.reason in ("interrupted", "abandoned"):
+                    self._unanswered[keys.gate(owner, key)] = by_key.pop(key).gate.id
+
     def _owner(self, turn_id: str | None) -> str | None:
         """The turn that owns this one's keys. None for a turn that is none of ours."""
         if turn_id == self._keys_of:
@@ -116,6 +135,8 @@ class TurnRecords:
                     self._read_ahead[event.event_id] = event
             if event.visibility == "public":
                 self.machine.apply(Delivery(event, seq))
+            if isinstance(event, ev.TurnStarted) and event.retry_of is not None:
+                self._forget_unanswered_gates()
             if isinstance(event, ev.TurnPaused):
                 self.answers_read.update(event.approvals_read)
 

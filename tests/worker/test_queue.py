@@ -134,3 +134,18 @@ async def test_wait_passes_over_a_gate_that_needs_no_person(memory):
         (gate,) = await memory.open_gates()
         await memory.answer("chat", gate.id, "approve", always=True)
         assert (await memory.wait("chat", await memory.send("chat", "two"))).status == "done"
+
+
+async def test_a_retry_asks_again_what_nobody_had_answered(harness, shop):
+    async with hr.Worker(harness, shop):
+        turn_id = await harness.send("chat", "refund")
+        for _ in range(2):
+            assert (await harness.wait("chat", turn_id)).status == "running"
+            await harness.interrupt("chat")
+            turn_id = await harness.retry("chat", turn_id)
+        await harness.wait("chat", turn_id)
+    async with hr.Worker(harness, shop):
+        await approve(harness, turn_id)
+        assert (await harness.wait("chat", turn_id)).status == "done"
+    calls = (await harness.transcript("chat")).turns[0].tool_calls
+    assert (shop.calls, [call.state for call in calls]) == (WHOLE_REFUND, ["done"] * 2)
