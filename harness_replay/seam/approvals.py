@@ -12,6 +12,8 @@ from harness_replay.events import tool_calls
 from harness_replay.events import types as ev
 from harness_replay.events.messages import ToolCallBlock
 from harness_replay.session import keys
+from harness_replay.session.current import tool_var
+from harness_replay.session.run import TurnRun
 from harness_replay.session.turn import Turn, run_of
 
 _NAME_CHARS = 64
@@ -66,9 +68,17 @@ async def ask_all(
             gates.append(await _open(turn, key, call, await _options(gate, call), deadline))
         else:  # What was shown stands, even if validation now gives other values.
             gates.append(await run.open_gate(known))
-    if not wait and any(opened.id in run.control.state.gates for opened in gates):
+    if not wait and any(_is_unanswered(run, opened) for opened in gates):
         return None
     return [await run.wait_for_answer(opened) for opened in gates]
+
+
+def _is_unanswered(run: TurnRun, gate: ev.Gate) -> bool:
+    """A framework that is resumed may build other requests, so a re-run pauses where it did."""
+    stand_in = run.control.stand_in
+    if stand_in is not None and gate.key not in run.answers and tool_var.get() is None:
+        return stand_in.paused_at(gate) or gate.id in run.control.state.gates
+    return gate.id in run.control.state.gates
 
 
 def check_deadline(deadline: object) -> None:

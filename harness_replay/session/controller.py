@@ -62,6 +62,9 @@ class StandIn(Protocol):
     ) -> ev.Gate:
         """Await `store` with the gate's answer, or with None to leave it open."""
 
+    def paused_at(self, gate: ev.Gate) -> bool:
+        """Whether the recorded turn paused before this gate had its answer."""
+
     async def wait_for_answer(self, gate: ev.Gate) -> None: ...
 
 

@@ -80,6 +80,8 @@ class ToolAttempt(Attempt):
 class Question(Attempt):
     gate: ev.Gate
     answer: ev.GateResolved | None = None
+    # The turn paused while it was open.
+    caused_pause: bool = False
 
     @property
     def has_outcome(self) -> bool:
@@ -213,8 +215,7 @@ class _Reader:
         if is_step or isinstance(event, (ev.ToolStarted, ev.GateOpened)):
             turn.last_moves[turn.resumes] = seq
         if self._batch is turn:
-            if event.visibility == "public":
-                turn.start_events.append(event)
+            turn.start_events.append(event)
         elif isinstance(model := self._batch, ModelAttempt):
             is_exact = event.event_id == keys.exact_reply(keys_of, model.note.key)
             if is_exact and isinstance(event, ev.InternalNote):
@@ -261,6 +262,9 @@ class _Reader:
             turn.stands_alone &= not event.partial
         elif isinstance(event, ev.TurnPaused):
             turn.is_paused |= turn_id == turn.id
+            for attempt in turn.attempts:
+                if isinstance(attempt, Question) and attempt.answer is None:
+                    attempt.caused_pause = True
         elif isinstance(event, ev.TURN_ENDS) and turn_id == turn.id:
             turn.ending = event
             del self._open[turn.id]

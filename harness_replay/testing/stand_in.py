@@ -127,6 +127,10 @@ class TurnStandIn:
         self._pacing.end(question)
         return opened
 
+    def paused_at(self, gate: ev.Gate) -> bool:
+        question = self._questions.get(gate.id)
+        return question is not None and question.caused_pause
+
     async def wait_for_answer(self, gate: ev.Gate) -> None:
         if (question := self._questions.pop(gate.id, None)) is not None:
             if question.answer is None:

@@ -32,8 +32,8 @@ class Approvals:
     ) -> None:
         self._turn, self._keys = recorder.turn, recorder.keys
         self._gate, self._deadline = gate, deadline
-        # The keys of the gates that were opened before Pydantic AI asked for them.
-        self._early: set[str] = set()
+        # By key, the gates that were opened before Pydantic AI asked for them.
+        self._early: dict[str, Question] = {}
         self._looked_at: ai.ModelResponse | None = None
         self._looking = asyncio.Lock()
 
@@ -52,7 +52,7 @@ class Approvals:
             if arguments is None:  # `run_stream` does not validate the calls that it ends on.
                 arguments = await _validated(ctx, call)
             questions.append(self._question(call, arguments))
-        self._early -= {question.key for question in questions}
+            self._early.pop(questions[-1].key, None)
         results = DeferredToolResults()
         answers = await self._ask(questions, wait=wait)
         for call, (key, _), answer in zip(calls, questions, answers or (), strict=False):
@@ -90,9 +90,11 @@ class Approvals:
     async def withdraw_unasked(self, conversation: Conversation) -> None:
         """Pydantic AI has dealt with these calls without an approval, so none must be awaited."""
         while self._early:
+            key, question = self._early.popitem()
             with contextlib.suppress(GateNotOpenError):
                 reason = "The run went on without this call."
-                await conversation.answer(self._turn.id, self._early.pop(), "deny", text=reason)
+                await conversation.answer(self._turn.id, key, "deny", text=reason)
+            await self._ask([question], wait=False)  # An answer that nobody read pauses the turn.
 
     def as_approved(self, key: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Validation runs again after an approval. Where it now differs, the approval counts."""
@@ -107,7 +109,7 @@ class Approvals:
 
     async def _open_early(self, call: ai.ToolCallPart, arguments: Arguments) -> None:
         question = self._question(call, arguments)
-        self._early.add(question.key)
+        self._early[question.key] = question
         await self._ask([question], wait=False)
 
     def _question(self, call: ai.ToolCallPart, arguments: Arguments | None) -> Question:

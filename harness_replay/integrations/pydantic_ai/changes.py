@@ -1,8 +1,11 @@
 """How a run's list of messages differs from what is stored of it."""
 
 import asyncio
+import hashlib
+import itertools
 import operator
-from collections.abc import Sequence
+import secrets
+from collections.abc import Container, Sequence
 
 import msgspec
 from pydantic_ai import messages as ai
@@ -18,10 +21,20 @@ _RECENT = 3
 class Mirror:
     """What is stored of a run's history, with the run's own object for each message."""
 
-    def __init__(self, stored: list[StoredMessage]) -> None:
+    def __init__(self, stored: list[StoredMessage], taken: Container[str] = ()) -> None:
         self.stored = stored
+        self._taken = taken
+        self.follow(secrets.token_hex())
         # Older messages that a hook has changed in place.
         self._changed: set[StoredMessage] = set()
+
+    def follow(self, event_id: str) -> None:
+        """New messages get ids from this event's, so that a re-run gives them the same ones."""
+        stem = hashlib.sha256(event_id.encode()).hexdigest()[:12]
+        self._ids = (f"{stem}.{number}" for number in itertools.count())
+
+    def new(self, text: str) -> StoredMessage:
+        return StoredMessage(next(id_ for id_ in self._ids if id_ not in self._taken), text)
 
     async def as_sent(self, history: Sequence[ai.ModelMessage]) -> list[msgspec.Raw]:
         """A request's messages as they are recorded. This is where changes in place are noticed."""
@@ -61,11 +74,11 @@ class Mirror:
             if found is None or found in self._changed or (is_recent and not found.is_intact()):
                 by_text = by_text or {stored.text: stored for stored in rest}
                 text = messages.dump(message)
-                found = by_text.get(text) or StoredMessage.new(text)
+                found = by_text.get(text) or self.new(text)
                 if not place % MESSAGES_AT_A_TIME:
                     await asyncio.sleep(0)
             if found in places and places[found] <= reached:  # Moved, or there twice.
-                found = StoredMessage.new(found.text)
+                found = self.new(found.text)
             reached = places.get(found, reached)
             found.live = message
             new.append(found)

@@ -1,13 +1,13 @@
 """A Pydantic AI history, folded from the notes that count for a model."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_ai import messages as ai
 
-from harness_replay import Message, ReplayDecodeError, StepDone, TurnStarted
+from harness_replay import Message, ReplayDecodeError, StepDone, Turn, TurnStarted
 from harness_replay.integrations.pydantic_ai import messages, tools
 from harness_replay.integrations.pydantic_ai.notes import (
     NOTES,
@@ -58,6 +58,9 @@ class _Chain:
     def drop(self, id_: str) -> None:
         self._messages.pop(id_, None)
 
+    def __contains__(self, id_: object) -> bool:
+        return id_ in self._next
+
     def __iter__(self) -> Iterator[StoredMessage]:
         id_ = self._next[None]
         while id_ is not None:
@@ -73,6 +76,8 @@ class StoredHistory:
         self._session_id = session_id
         self._history = history
         self._chain = _Chain()
+        # Of messages that are in the history, or were.
+        self.ids: Container[str] = self._chain
         # By the id of the response.
         self._replies: dict[str, Reply] = {}
         self.last_reply: Reply | None = None
@@ -222,6 +227,14 @@ class StoredHistory:
                 if parts := messages.system_parts(messages.load([text])[0]):
                     return [ai.ModelRequest(parts), *history]
         return history
+
+    def prompt_of(self, turn: Turn) -> messages.Prompt | None:
+        """With the media that its public message may lack."""
+        if (run_id := self.run_of(turn.id)) in self._prompts:
+            part: Any = self.unsent_prompt(run_id).parts[0]
+            prompt: messages.Prompt = part.content
+            return prompt
+        return None if turn.message is None else messages.as_prompt(turn.message)
 
     def unsent_prompt(self, turn_id: str) -> ai.ModelRequest:
         """The prompt of a turn in `unsent`."""

@@ -19,7 +19,8 @@ class CallKeys:
 
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
-        self._last: list[tuple[ai.ToolCallPart, str]] = []
+        # The last response's keys, by the id and the name of the call.
+        self._last: dict[tuple[str, str], str] = {}
 
     def assign(self, response: ai.ModelResponse, reply_key: str) -> Calls:
         calls = [(c.tool_call_id, self._new(c, "", reply_key)) for c in response.tool_calls]
@@ -29,28 +30,19 @@ class CallKeys:
     def recall(self, response: ai.ModelResponse, calls: Calls) -> None:
         self._taken.update(key for _, key in calls)
         pairs = zip(response.tool_calls, calls, strict=False)
-        self._last = [(call, key) for call, (id_, key) in pairs if call.tool_call_id == id_]
+        self._last = {(id_, call.tool_name): key for call, (id_, key) in pairs}
 
-    def find(self, call_id: str, name: str | None = None) -> list[tuple[ai.ToolCallPart, str]]:
-        """The last response's calls with this id."""
-        return [
-            (call, key)
-            for call, key in self._last
-            if call.tool_call_id == call_id and name in (None, call.tool_name)
-        ]
+    def find(self, call_id: str, name: str) -> str | None:
+        """Pydantic AI refuses a response whose calls share an id."""
+        return self._last.get((call_id, name))
 
     def of(self, call: ai.ToolCallPart) -> str:
         """A call that is in no response, as when one tool calls another, gets a new key."""
         running = _running.get()
         if running is not None and running[0] is self:
             return self._new(call, f"{running[1]}/", running[1])
-        # Ids may repeat, and the arguments are no longer the model's once they have been edited.
-        found = self.find(call.tool_call_id, call.tool_name)
-        found.sort(key=lambda pair: (pair[0] is not call, pair[0].args != call.args))
-        if found:
-            return found[0][1]
-        within = self._last[0][1] if self._last else "run"
-        return self._new(call, f"{within}+", within)
+        within = next(iter(self._last.values()), "run")
+        return self.find(call.tool_call_id, call.tool_name) or self._new(call, f"{within}+", within)
 
     @contextlib.contextmanager
     def running(self, key: str) -> Iterator[None]:

@@ -32,14 +32,9 @@ class StoredMessage(msgspec.Struct, array_like=True, dict=True, eq=False):
         self.sent: msgspec.Raw | None = None
 
     @classmethod
-    def new(cls, text: str, live: ai.ModelMessage | None = None) -> "StoredMessage":
-        stored = cls(secrets.token_urlsafe(9), text)
-        stored.live = live
-        return stored
-
-    @classmethod
     def of(cls, message: ai.ModelMessage) -> "StoredMessage":
-        return cls.new(messages.dump(message), message)
+        """For a message that is stored outside any run."""
+        return cls(secrets.token_hex(8), messages.dump(message))
 
     def is_intact(self) -> bool:
         """False if `live` may have been changed."""

@@ -24,6 +24,8 @@ from harness_replay.integrations.pydantic_ai.notes import (
 )
 from harness_replay.seam import Note, remark, start_id, store_step
 
+_KEY = "pydantic-ai-"
+
 
 def _marks(parts: Iterable[object]) -> set[tuple[object, ...]]:
     """What tells parts apart when Pydantic AI copies, moves or merges them."""
@@ -47,13 +49,14 @@ class Recorder:
         self.keys = CallKeys(set(stored.keys.get(run_id, ())))
         # Prompts that no `TurnStarted` shows.
         self.unshown: list[Message] = []
-        self._mirror = Mirror(stored.messages)
+        self._mirror = Mirror(stored.messages, stored.ids)
         # A request that shows nothing leaves the history with the event that it follows from.
         self._cause: str | None = start_id(run_id)
         if reply is not None and stored.run_of(reply.turn_id) == run_id:
             self._cause = reply.step_id
             if (response := messages.last_response(history)) is not None:
                 self.keys.recall(response, reply.calls)
+        self._mirror.follow(self._cause or run_id)
         # The parts after the last response that are stored already, or that nobody is shown.
         self._known = _marks(part for m in _last_requests(history) for part in m.parts)
         self._lock = asyncio.Lock()
@@ -83,13 +86,29 @@ class Recorder:
             if sent and sent[-1].state == "suspended" and earlier.recorded is None:
                 earlier.is_continued = True
                 return earlier
-            await earlier.reject()
+            await self.end_attempt(None)
         self.expect_reply()
         request = requests.request_of(model, await self._mirror.as_sent(sent), settings, parameters)
         return await self._new_attempt(request)
 
+    async def begin_aside(
+        self,
+        model: Model,
+        sent: list[ai.ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+    ) -> Attempt | None:
+        """A request that a compaction makes. None if it is only the run's own, passing through."""
+        if self._attempt is not None and self._attempt.is_sending:
+            return None
+        await self.end_attempt(None)
+        self.expect_reply()
+        request = requests.request_of(model, await self._mirror.as_sent(sent), settings, parameters)
+        _, attempt = await Attempt.begin(self.turn, f"{_KEY}aside-", 0, request)
+        return attempt
+
     async def _new_attempt(self, request: object) -> Attempt:
-        self._number, self._attempt = await Attempt.begin(self.turn, self._number, request)
+        self._number, self._attempt = await Attempt.begin(self.turn, _KEY, self._number, request)
         return self._attempt
 
     def on_stream_event(self, event: ai.AgentStreamEvent) -> None:
@@ -135,20 +154,20 @@ class Recorder:
     ) -> None:
         mirror = self._mirror
         earlier = await mirror.match(history[:-1])
-        rewrite = RewriteNote.between(mirror.stored, earlier)
-        more = [rewrite.event()] if rewrite else []
+        if (rewrite := RewriteNote.between(mirror.stored, earlier)) is not None:
+            # Not in the reply's batch, all of which a re-run would copy from its recording.
+            mirror.stored = earlier
+            await self.turn.publish(rewrite.event())
         calls = self.keys.assign(response, attempt.key)
-        recorded = attempt.recorded and attempt.recorded.message
-        reply = (
-            StoredMessage(recorded.id, recorded.text) if recorded else StoredMessage.of(response)
-        )
+        mirror.follow(attempt.claim.step_id)
+        reply = mirror.new(messages.dump(response))
+        if attempt.recorded is not None and attempt.recorded.message is not None:
+            reply = StoredMessage(attempt.recorded.message.id, attempt.recorded.message.text)
         reply.live = response
         mirror.stored, self._cause = [*earlier, reply], attempt.claim.step_id
         self._attempt, self._awaits_reply, self._known = None, False, set()
         if attempt.recorded is None:
-            await attempt.accept(response, ReplyNote(message=reply, calls=calls), [*more])
-        elif more:
-            await self.turn.publish(*more)
+            await attempt.accept(response, ReplyNote(message=reply, calls=calls))
 
     async def store(
         self, history: Sequence[ai.ModelMessage], prompts: Sequence[tuple[object, str]] = ()
@@ -191,6 +210,6 @@ class Recorder:
             if isinstance(part, ai.ToolReturnPart) and self._known.isdisjoint(_marks([part])):
                 if blocks := messages.shown_result(part):
                     shown.append(Message("tool", blocks))
-                for _, key in self.keys.find(part.tool_call_id, part.tool_name)[:1]:
+                if key := self.keys.find(part.tool_call_id, part.tool_name):
                     tools.add_remark(part, remark(self.turn, key, str(part.content)))
         return shown

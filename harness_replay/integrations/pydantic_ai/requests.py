@@ -11,7 +11,7 @@ from pydantic_ai.settings import ModelSettings
 from harness_replay.integrations.pydantic_ai import messages
 
 # No model reads these, and most of them differ from run to run.
-_BOOKKEEPING = frozenset({"timestamp", "metadata", "ui_visibility"})
+_BOOKKEEPING = frozenset({"timestamp", "metadata", "ui_visibility", "retry"})
 
 
 class _Message(msgspec.Struct):
@@ -39,6 +39,8 @@ def request_of(
     settings: ModelSettings | None,
     parameters: ModelRequestParameters,
 ) -> dict[str, Any]:
+    default_mode = model.profile.get("default_structured_output_mode", "tool")
+    parameters = parameters.with_default_output_mode(default_mode)
     request = {
         "model": model.model_name,
         "instructions": [part.content for part in parameters.instruction_parts or ()],

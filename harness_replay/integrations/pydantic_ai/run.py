@@ -29,10 +29,16 @@ from harness_replay.integrations.pydantic_ai.changes import Mirror
 from harness_replay.integrations.pydantic_ai.given import check_given
 from harness_replay.integrations.pydantic_ai.history import StoredHistory
 from harness_replay.integrations.pydantic_ai.model import Attempt, JournaledModel
-from harness_replay.integrations.pydantic_ai.notes import MessagesNote, PromptNote, RewriteNote
+from harness_replay.integrations.pydantic_ai.notes import (
+    MessagesNote,
+    PromptNote,
+    RewriteNote,
+    SnapshotNote,
+    StoredMessage,
+)
 from harness_replay.integrations.pydantic_ai.recorder import Recorder
 from harness_replay.integrations.pydantic_ai.workspaces import continue_in_workspace
-from harness_replay.seam import Conversation, HeldTurn, ToolClaim, check_one_run, tool_call
+from harness_replay.seam import Conversation, HeldTurn, Note, ToolClaim, check_one_run, tool_call
 
 if TYPE_CHECKING:
     from harness_replay.integrations.pydantic_ai.capability import Journal
@@ -62,6 +68,7 @@ class JournaledRun(AbstractCapability[Any]):
         self._may_only_compact = False
         # The turn has stored messages before, and this run goes on from there.
         self._continues = False
+        self._has_merged = False
         # What goes before the run's first request: a summary, and prompts that no model has seen.
         self._summary: list[ai.ModelMessage] = []
         self._unsent: list[tuple[ai.ModelRequest, str]] = []
@@ -138,6 +145,8 @@ class JournaledRun(AbstractCapability[Any]):
             await self._go_on()
         if not self._has_turn:
             return node
+        if self._has_merged:
+            self._undo_merging(ctx.messages, node)
         await self._recorder.store_response(ctx.messages)
         if final := getattr(node, "final_result", None):
             # The end of `run_stream`, which asks no handler about its last response's approvals.
@@ -154,11 +163,26 @@ class JournaledRun(AbstractCapability[Any]):
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         goes_on = self._continues and self._late_prompt is None
         if isinstance(node, UserPromptNode) and goes_on and not self._may_only_compact:
+            self._has_merged = True
             last = ctx.messages[-1] if ctx.messages else None
             asks_again = isinstance(result, ModelRequestNode) and not result.request.parts
             if asks_again and isinstance(last, ai.ModelResponse) and last.state != "suspended":
                 return CallToolsNode(last)  # The final answer was stored; only the end was not.
         return result
+
+    def _undo_merging(self, history: list[ai.ModelMessage], node: object) -> None:
+        """Each run begins by merging requests. One that only makes up for a crash must not.
+
+        A history processor that counts messages would send something else than with no crash.
+        """
+        self._has_merged = False
+        before, last = self._history[:-1], self._history[-1] if self._history else None
+        if isinstance(node, ModelRequestNode) and isinstance(last, ai.ModelRequest):
+            history[:], node.request.parts = before, last.parts
+        elif isinstance(last, ai.ModelResponse) and history and history[-1].kind == "response":
+            keys = (self._recorder.keys.of(call) for call in last.tool_calls)
+            if self._options.wait or self._recorder.turn.gates.keys().isdisjoint(keys):
+                history[:-1] = before
 
     # The model
 
@@ -176,8 +200,21 @@ class JournaledRun(AbstractCapability[Any]):
             await self._store_request()
         return await handler(request_context)
 
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """A compaction is handed this model, not the one from `get_wrapper_model`."""
+        default = AbstractCapability.compact_history
+        if any(type(other).compact_history is not default for other in ctx.capabilities.values()):
+            model = _without_aside(request_context.model)
+            request_context.model = JournaledModel(model, self._begin_aside, aside=True)
+        return request_context
+
     def get_wrapper_model(self, model: Model) -> Model:
-        return JournaledModel(model, self._begin_attempt)
+        return JournaledModel(_without_aside(model), self._begin_attempt)
+
+    async def _begin_aside(self, *request: Any) -> Attempt | None:
+        return await self._recorder.begin_aside(*request) if self._has_turn else None
 
     async def _begin_attempt(self, *request: Any) -> Attempt:
         if self._may_only_compact:
@@ -285,8 +322,8 @@ class JournaledRun(AbstractCapability[Any]):
         # Another turn may have ended meanwhile, and a retry brings back its earlier attempts.
         stored = self._stored = await self._stored.refreshed(self._conversation)
         self._continues = stored.run_of(turn.id) in stored.keys
-        if prompt is None and not self._continues and turn.message is not None:
-            prompt = messages.as_prompt(turn.message)
+        if prompt is None and not self._continues:
+            prompt = stored.prompt_of(turn)
         goes_on = self._continues or supplied is not None or prompt is None
         self._history = ctx.messages[:] = await stored.sendable(stored.loaded(), goes_on=goes_on)
         self._record(turn)
@@ -330,7 +367,7 @@ class JournaledRun(AbstractCapability[Any]):
             parts: Any = (last := history.pop()).parts[:-1]
             history += [dataclasses.replace(last, parts=parts)] if parts else []
         loop_id = self._conversation.loop_id
-        if notes := [MessagesNote(messages=[stored]) for stored in await Mirror([]).match(history)]:
+        if notes := [MessagesNote(messages=[stored]) for stored in map(StoredMessage.of, history)]:
             await self._conversation.publish(*(note.event(loop_id=loop_id) for note in notes))
         return prompt
 
@@ -347,7 +384,7 @@ class JournaledRun(AbstractCapability[Any]):
         turn = self._turn_in(place, None, resumes=self._resumes(None, None))
         self._held = await HeldTurn.enter(turn, self._cancel)
         stored = await self._stored.refreshed(self._conversation)
-        if stored.messages != self._stored.messages:
+        if _ids(stored.messages) != _ids(self._stored.messages):
             raise self._changed_meanwhile()
         self._stored = stored
         self._record(turn)
@@ -432,14 +469,18 @@ class JournaledRun(AbstractCapability[Any]):
     async def _store_compaction(self, history: list[ai.ModelMessage]) -> None:
         """It belongs to no turn."""
         conversation, old = self._conversation, self._stored.messages
-        rewrite = RewriteNote.between(old, await Mirror(old).match(history))
+        new = await Mirror(old).match(history)
+        note: Note | None = RewriteNote.between(old, new)
+        is_idle = not self._has_turn and conversation.paused_turn_id is None
+        if note is not None and is_idle and not (self._stored.unsent or self._stored.summary):
+            note = SnapshotNote(messages=new)  # A re-run has other ids, so it needs them whole.
 
         async def decide() -> None:
             now = await StoredHistory.read(conversation)
-            if [m.id for m in now.messages[: len(old)]] != [m.id for m in old]:
+            if _ids(now.messages) != _ids(old):
                 raise self._changed_meanwhile()
-            if rewrite is not None:
-                await conversation.publish(rewrite.event(loop_id=conversation.loop_id))
+            if note is not None:
+                await conversation.publish(note.event(loop_id=conversation.loop_id))
 
         await conversation.in_order(decide)
 
@@ -450,8 +491,16 @@ class JournaledRun(AbstractCapability[Any]):
         )
 
 
+def _without_aside(model: Model) -> Model:
+    return model.wrapped if isinstance(model, JournaledModel) and model.aside else model
+
+
 def _is_suspended(history: list[ai.ModelMessage]) -> bool:
     return bool(history) and history[-1].state == "suspended"
+
+
+def _ids(stored: list[StoredMessage]) -> list[str]:
+    return [message.id for message in stored]
 
 
 def _last_prompt(history: list[ai.ModelMessage]) -> messages.Prompt | None:

@@ -1,14 +1,17 @@
 """Running a Pydantic AI tool under a claim, and answering a call from what the journal knows."""
 
+import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed, ToolReturn
 from pydantic_ai import messages as ai
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailedError, ToolRetryError
+from pydantic_core import PydanticCustomError, ValidationError
 
 from harness_replay import ToolCall
 from harness_replay.integrations.pydantic_ai import messages
-from harness_replay.seam import Outcome, ToolClaim
+from harness_replay.seam import Outcome, ToolClaim, parse_arguments
 
 # A tool that asks for approval from inside is started twice: before the gate, and after it.
 APPROVED = "-approved"
@@ -16,13 +19,23 @@ UNKNOWN = Outcome("unknown", ToolCall("", "", state="unknown").explanation)
 
 # The one field of a stored result. Anything else was given to `Session.settle`.
 _RESULT = "pydantic_ai.v1"
-# What a tool raises to speak to the model.
-_FOR_THE_MODEL = (ModelRetry, ToolFailed)
+
+
+class ToolValidationError(Exception):
+    """How a `ValidationError` in a tool is stored: the model is sent its details, not its text."""
+
+
+# The errors that the model is told of, while the run goes on.
+_FOR_THE_MODEL = (ModelRetry, ToolFailed, ToolValidationError)
 
 
 async def run(claim: ToolClaim, call: ai.ToolCallPart, tool: Callable[[], Awaitable[Any]]) -> Any:
     """The first run gives the tool's own object or exception; a repeat, the stored copy."""
-    if (earlier := await claim.begin()) is not None:
+    try:
+        earlier = await claim.begin()
+    except _FOR_THE_MODEL as recorded:  # In a re-run.
+        raise _as_raised(f"{type(recorded).__name__}: {recorded}") or recorded from None
+    if earlier is not None:
         result = _restored(earlier.result) if earlier.has_result else _without_result(earlier)
         if isinstance(result, Exception):
             raise result
@@ -31,14 +44,16 @@ async def run(claim: ToolClaim, call: ai.ToolCallPart, tool: Callable[[], Awaita
         try:
             with claim.running():
                 result = await tool()
+        except SkipToolExecution as skip:  # A hook has answered in the tool's place.
+            await claim.finish({_RESULT: _stored(call, skip.result)})
+            raise
         except (ApprovalRequired, CallDeferred) as deferral:
             kind = deferral.kind if isinstance(deferral, CallDeferred) else "approval"
             metadata = messages.jsonable(deferral.metadata)
             await claim.finish({_RESULT: {"deferred": kind, "metadata": metadata}})
             raise
         except Exception as error:
-            kinds = (kind(str(error)) for kind in _FOR_THE_MODEL if isinstance(error, kind))
-            await claim.fail(next(kinds, error))
+            await claim.fail(_as_stored(error))
             raise
         await claim.finish({_RESULT: _stored(call, result)})
         return result
@@ -47,15 +62,33 @@ async def run(claim: ToolClaim, call: ai.ToolCallPart, tool: Callable[[], Awaita
 
 
 def _without_result(outcome: Outcome) -> Exception | ToolReturn[Any]:
-    return _raised_in(outcome) or (
-        ToolReturn(outcome.explanation)
-        if outcome.state == "done"
-        else ToolFailed(outcome.explanation)
-    )
+    if outcome.state == "done":
+        return ToolReturn(outcome.explanation)
+    return _as_raised(outcome.error or "") or ToolFailed(outcome.explanation)
 
 
-def _raised_in(outcome: Outcome) -> Exception | None:
-    name, _, text = (outcome.error or "").partition(": ")
+def _as_stored(error: Exception) -> Exception:
+    """An error for the model, as one that can be raised again from its class and its text."""
+    is_wrapper = isinstance(error, (ToolRetryError, ToolFailedError))
+    if is_wrapper and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    if isinstance(error, ValidationError):
+        details = error.errors(include_url=False, include_context=False)
+        return ToolValidationError(json.dumps(messages.jsonable(details)))
+    return next((kind(str(error)) for kind in _FOR_THE_MODEL if isinstance(error, kind)), error)
+
+
+def _as_raised(description: str) -> Exception | None:
+    name, _, text = description.partition(": ")
+    if name == ToolValidationError.__name__:
+        details = parse_arguments(text)
+        if not isinstance(details, list):  # It was too long, and has been cut.
+            return ModelRetry(text)
+        errors: list[Any] = [
+            d | {"type": PydanticCustomError(d["type"], d["msg"]), "loc": tuple(d["loc"])}
+            for d in details
+        ]
+        return ValidationError.from_exception_data("tool", errors)
     return next((kind(text) for kind in _FOR_THE_MODEL if kind.__name__ == name), None)
 
 

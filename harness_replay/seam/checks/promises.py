@@ -1,11 +1,14 @@
 """What every integration promises, one check each."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from harness_replay.events import types as ev
 from harness_replay.events.messages import Message
-from harness_replay.seam.checks.script import REFUSED_PROMPT, SPEECHLESS_PROMPT
+from harness_replay.seam.checks.script import REFUSED_PROMPT, SPEECHLESS_PROMPT, Script
 from harness_replay.seam.checks.trial import Run, Trial, expect
+from harness_replay.session.turn import Turn
+from harness_replay.testing import DivergenceError, Recording
 
 _APPROVE: dict[str, object] = {"action": "approve"}
 
@@ -209,3 +212,23 @@ async def each_model_call_is_recorded_with_its_request_or_error(trial: Trial) ->
     words = ("lookup:7", "lookup 7 ok", "refund")
     lacking = [word for word in words if word not in str(calls[1].request)]
     expect("what the request lacks of the prompt, the result and the tools", lacking, [])
+
+
+@_check
+async def a_recording_is_re_run_with_no_model_and_no_tool(trial: Trial) -> None:
+    trial.answers = [_APPROVE | {"text": "wrong order", "arguments": {"order": 8}}]
+    await trial.say("refund:7 lookup:1")
+    await trial.fail(REFUSED_PROMPT)
+    await trial.cut_off("lookup:2 / search:3", trial.script._stall("model after 1 calls"))
+    await trial.finish()
+    recording, script = await Recording.capture(trial.harness, "chat"), Script()
+    await recording.rerun(lambda turn: trial.run(turn, script))
+    expect("the model's requests and the tools that ran", (script._requests, script._ran), ([], []))
+
+    async def changed(turn: Turn) -> None:
+        await turn.compact("change", [Message.user("Never refund."), Message.user(turn.prompt)])
+        await trial.run(turn, script)
+
+    with contextlib.suppress(DivergenceError):
+        await recording.rerun(changed)
+        raise AssertionError("a re-run did not notice that the model was sent something else")
