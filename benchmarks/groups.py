@@ -14,6 +14,7 @@ TITLES = {
     "memory": "Memory",
     "sessions": "Sessions and turns",
     "postgres": "PostgreSQL",
+    "workers": "Workers",
     "web": "Server-Sent Events",
 }
 

@@ -289,7 +289,9 @@ def may_pass(error: BaseException | None) -> bool:
         if isinstance(error, BaseExceptionGroup):
             return all(map(may_pass, error.exceptions))
         if isinstance(error, (StoreError, ReplayError)):
-            return is_transient(error) and not isinstance(error, ReadOnlyError)
+            # A disk that fails one read may serve the next, and a turn's attempts are bounded.
+            disk_failed = getattr(error.__cause__, "errno", None) == errno.EIO
+            return (disk_failed or is_transient(error)) and not isinstance(error, ReadOnlyError)
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             return True
         error = error.__cause__

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import contextvars
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
+from contextvars import Context
 from typing import Any, NamedTuple
 
 from harness_replay import _tasks
@@ -83,7 +83,7 @@ class Crew:
         self._to_look, self._to_staff = asyncio.Event(), asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
         # A resumed turn has no caller, so no turn may come to depend on one's context.
-        detached = contextvars.Context().run
+        detached = Context().run
         self._scout = detached(
             Scout, self._journals, self._leases.notices, settings.poll_seconds, self.wake
         )
@@ -119,7 +119,7 @@ class Crew:
             self._waiting_since.pop(job, None)
             self._to_staff.set()
 
-        task = self._jobs[job] = contextvars.Context().run(_tasks.background, work(job))
+        task = self._jobs[job] = Context().run(_tasks.background, work(job))
         task.add_done_callback(ended)
         self._to_staff.set()
         return task

@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -29,6 +30,8 @@ Agent = Callable[[Turn], Awaitable[object]]
 
 # The `error` of a turn that was given up. Part of the stored format.
 GAVE_UP = "TooManyAttemptsError"
+# For a queued prompt that the disk fails to give. It has no attempts yet that could be counted.
+_TRIES_TO_START = 3
 
 
 class Job:
@@ -41,6 +44,7 @@ class Job:
         self._resumable = resumable
         self._agent_task: asyncio.Task[None] | None = None
         self._draining = False
+        self._failed_starts: Counter[str] = Counter()
 
     @property
     def attempts(self) -> int:
@@ -76,6 +80,10 @@ class Job:
         except HarnessError as error:
             if is_transient(error) or isinstance(error, (LeaseLostError, SessionClosedError)):
                 raise
+            self._failed_starts[turn_id] += 1
+            is_early = self._failed_starts[turn_id] < _TRIES_TO_START
+            if choice.action == "start" and is_early and may_pass(error):
+                return
             log.warning("session %r: turn %r cannot be run: %s", session.id, turn_id, error)
             await control.in_order(partial(_note_refusal, session, turn_id, error))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections import Counter
 
 import msgspec
@@ -14,6 +15,14 @@ SECRET = "s3cret"
 SCRIPT = "".join(f"{number} é " for number in range(200))
 
 TURN_ENDS = (hr.TurnDone, hr.TurnFailed, hr.TurnInterrupted)
+# What may end a worker's turn. No crash, shutdown or trouble in the store is among them.
+_GOOD_CAUSES = (
+    None,
+    "interrupted",
+    "OverloadedError",
+    "OutcomeUnknownError",
+    "TooManyAttemptsError",
+)
 
 
 class Violation(AssertionError):
@@ -49,6 +58,9 @@ class Model:
         self._hops = set()
         self._batches = []
         self.tools = Counter()
+        # The turns whose sender was told that they are queued, and the replies that were stored.
+        self._sent = set()
+        self._replies = set()
         self.trace = []
 
     def offered(self, events):
@@ -89,6 +101,26 @@ class Model:
         self.dice.count("answers")
 
     @_witness
+    def sent(self, turn_id):
+        journal = self._disk.find(self._path)
+        queued = rb'"type":"TurnQueued".*"turn_id":"%b"' % turn_id.encode()
+        found = re.search(queued, journal.live)
+        require(found, "a send returned before it was in the journal")
+        if self._is_safe(journal.live.count(b"\n", 0, found.start())):
+            self._sent.add(turn_id)
+        else:
+            require(journal.dropped, "a send returned before it was synced")
+        self.dice.count("sends")
+
+    @_witness
+    def model_called(self, prompt, key):
+        require((prompt, key) not in self._replies, f"the reply {key!r} was asked for again")
+
+    @_witness
+    def replied(self, prompt, key):
+        self._replies.add((prompt, key))
+
+    @_witness
     def tool_started(self, turn_id):
         self.tools[turn_id] += 1
         require(self.tools[turn_id] == 1, f"the tool of turn {turn_id} started twice")
@@ -125,13 +157,46 @@ class Model:
             require(not skipped, f"a reader went silently past seqs {sorted(skipped)}")
         epochs = [record.epoch for record, _ in records if isinstance(record, hr.FenceRecord)]
         require(epochs == sorted(set(epochs)), f"the fences have epochs {epochs}")
-        return self._audit_turns(stored.values())
+        queued = self._audit_queue(stored.values())
+        turns, gates = self._audit_turns(stored.values())
+        return turns | dict.fromkeys(queued, "queued"), gates
+
+    def _audit_queue(self, events):
+        """Gives the prompts that still wait."""
+        queue, ever, running = [], set(), None
+        for event in events:
+            if isinstance(event, hr.TurnQueued):
+                require(event.turn_id not in ever, "a prompt was queued twice")
+                queue.append(event.turn_id)
+                ever.add(event.turn_id)
+            elif event.turn_id not in ever:
+                continue
+            elif isinstance(event, hr.TurnStarted):
+                require(queue[:1] == [event.turn_id], "a prompt started out of order")
+                require(running is None, "two prompts ran at once")
+                running = queue.pop(0)
+                self.dice.count("retries" if event.retry_of else "prompts")
+            elif isinstance(event, TURN_ENDS):
+                cause = getattr(event, "error", None) or getattr(event, "reason", None)
+                require(cause in _GOOD_CAUSES, f"a worker's turn was lost to {cause!r}")
+                if event.turn_id == running:
+                    running = None
+                else:
+                    queue.remove(event.turn_id)
+        require(self._sent <= ever, f"the prompts {self._sent - ever} are lost")
+        return queue
 
     def _audit_turns(self, events):
         turns, gates, approved, started = {}, set(), set(), set()
+        # A tool goes by its prompt where that is queued, since a retry has another turn id.
+        prompts = {e.turn_id: e.message.text for e in events if isinstance(e, hr.TurnQueued)}
+        begun = set()
         for event in events:
             if isinstance(event, hr.TurnStarted):
                 turns[event.turn_id] = "running"
+                begun.add(event.turn_id)
+            elif isinstance(event, hr.TurnInterrupted) and event.turn_id in prompts.keys() - begun:
+                continue
             elif isinstance(event, (hr.TurnPaused, hr.TurnResumed, *TURN_ENDS)):
                 require(turns.get(event.turn_id), f"{event.type} is for a turn that is not open")
                 turns[event.turn_id] = "paused" if isinstance(event, hr.TurnPaused) else "running"
@@ -143,10 +208,11 @@ class Model:
                 require(event.gate_id in gates, "a gate was closed twice")
                 gates.remove(event.gate_id)
                 if event.action == "approve":
-                    approved.add(event.turn_id)
+                    approved.add(prompts.get(event.turn_id, event.turn_id))
             elif isinstance(event, hr.ToolStarted):
-                require(event.turn_id in approved, "a tool started with no approval before it")
-                started.add(event.turn_id)
+                owner = prompts.get(event.turn_id, event.turn_id)
+                require(owner in approved, "a tool started with no approval before it")
+                started.add(owner)
         require(self.tools.keys() <= started, "a tool ran, and the journal does not say so")
         return turns, gates
 

@@ -14,11 +14,15 @@ from harness_replay.adapter.repair import Repair
 from harness_replay.backends.files import disk, lines
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.lease import Appender
+from harness_replay.events.open_turns import OpenTurns
 from harness_replay.journal import cursor, views
 from harness_replay.live.router import Router
+from harness_replay.session import run
+from harness_replay.session.models import ModelWork
 from harness_replay.session.tools import ToolWork
+from harness_replay.worker.scout import Scout
 from tests.simulation.model import Violation
-from tests.simulation.world import simulate
+from tests.simulation.world import has_workers, simulate
 
 FAULTS = {
     "caches deleted",
@@ -38,8 +42,10 @@ FAULTS = {
     "power loss: unsynced bytes partly kept",
     "power loss: unsynced bytes zeroed",
     "short write",
+    "worker drained",
 }
 WORK = {"acknowledged writes", "answers", "durable deliveries", "tokens", "tool starts"}
+WORK |= {"prompts", "resumed turns", "retries", "sends"}
 
 
 def test_the_promise_holds_under_every_kind_of_fault():
@@ -160,7 +166,37 @@ def no_timer_behind_the_relay(patch):
     patch.setattr(Router, "_look_around", look_nowhere)
 
 
+def the_last_prompt_goes_first(patch):
+    first = OpenTurns.next_in_queue
+    patch.setattr(OpenTurns, "next_in_queue", lambda s: first(s) and [*s.queue.values()][-1])
+
+
+def a_stored_reply_is_forgotten(patch):
+    async def nothing(work):
+        return None
+
+    patch.setattr(ModelWork, "_earlier", nothing)
+
+
+def trouble_in_the_store_fails_a_turn(patch):
+    patch.setattr(run, "may_pass", lambda error: False)
+
+
+def workers_rely_on_notices(patch):
+    async def look_nowhere(scout, session_ids):
+        pass
+
+    patch.setattr(Scout, "_look_at", look_nowhere)
+
+
+WORKER_BUGS = {
+    the_last_prompt_goes_first: "out of order",
+    a_stored_reply_is_forgotten: "asked for again",
+    trouble_in_the_store_fails_a_turn: "was lost to",
+    workers_rely_on_notices: "leave a turn undone",
+}
 BUGS = {
+    **WORKER_BUGS,
     replay_before_subscribing: "silently past|watchers are stuck",
     no_sync_before_the_acknowledgement: "acknowledged before it was synced",
     no_sync_by_a_reader: "seen before it was synced",
@@ -180,7 +216,9 @@ BUGS = {
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     plant(monkeypatch)
-    for seed in range(300):
+    for seed in range(450):
+        if has_workers(seed) != (plant in WORKER_BUGS):
+            continue
         try:
             simulate(seed)
         except (Violation, hr.HarnessError) as error:

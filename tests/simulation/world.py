@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import random
+import sys
 import tempfile
 import threading
 import time
@@ -21,23 +23,32 @@ from harness_replay.backends.files import backend, layout
 from harness_replay.backends.files.threads import Threads
 from harness_replay.events.base import now
 from harness_replay.live.hub import Subscription
+from harness_replay.worker import crew
 from tests.simulation.actors import Actors
 from tests.simulation.dice import Dice
 from tests.simulation.disk import Disk
-from tests.simulation.loop import Loop, Process, current_process, current_thread
+from tests.simulation.loop import PROCESS, Loop, Process, current_process, current_thread
 from tests.simulation.model import Model, Reader, Violation, require
 from tests.simulation.relay import LossyRelay
+from tests.simulation.staff import Staff
 from tests.support.events import EVENTS, records
 
 STORM_SECONDS = (0.04, 0.06, 0.1, 0.15, 0.3)
 # What the library promises for a watcher to notice a dead writer.
 SETTLING_SECONDS = 5.0
+# The backoffs of several turns, one after another.
+WORKING_SECONDS = 20.0
 HANG_SECONDS = 30.0
 
 _EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 # The last makes a header of several sectors.
 _SESSION_IDS = ("chat", "chat", "chat", "Chat/é", "語" * 256)
 _MISFORTUNES = ("kill", "kill", "power loss", "power loss", "shutdown", "caches deleted")
+
+
+def has_workers(seed):
+    """Whether workers run the turns of this seed, or the processes run them by hand."""
+    return seed % 3 == 2
 
 
 class _Refused(Exception):
@@ -54,7 +65,10 @@ class World:
         self._session_id = rng.choice(_SESSION_IDS)
         self._files = layout.SessionFiles(layout.Layout(self._store), self._session_id)
         self.model = Model(self.disk, self._files.journal, dice)
-        self._actors = Actors(self.model, dice, self._session_id)
+        self.has_workers = has_workers(seed)
+        if self.has_workers and rng.random() < 0.4:  # A turn reads little, so it is seldom hit.
+            dice.rates["failed open"] = 0.02
+        self._actors = (Staff if self.has_workers else Actors)(self.model, dice, self._session_id)
         self._limits = hr.Limits(
             subscriber_events=rng.choice((2, 4, 8, 1024)),
             offload_bytes=rng.choice((2000, 100_000)),
@@ -90,7 +104,7 @@ class World:
 
     async def _story(self):
         misfortunes = self.rng.sample(_MISFORTUNES, self.rng.randint(0, 4))
-        seconds = self.rng.choice(STORM_SECONDS)
+        seconds = self.rng.choice(STORM_SECONDS) * (2 if self.has_workers else 1)
         self._boot()
         while self.loop.time() < seconds:
             await self._bad_moment()
@@ -152,6 +166,8 @@ class World:
             roles.append(actors.replay(harness))
         async with harness, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._guarded(actors.watch(harness, reader)))
+            if self.has_workers and (number == 0 or self.rng.random() < 0.5):
+                tasks.create_task(self._guarded(actors.work(harness)))
             self._jobs += [tasks.create_task(self._guarded(role)) for role in roles]
 
     async def _guarded(self, work):
@@ -235,8 +251,13 @@ class World:
 
     async def _settle(self):
         """Watchers alone must bring every turn to a pause or an end, and then see all of it."""
-        async with self._connect():
-            pass  # A store that never held a session may have gone with the power.
+        # A store that never held a session may have gone with the power, and is made again here.
+        async with self._connect() as harness:
+            deadline = self.loop.time() + WORKING_SECONDS
+            while self.has_workers and await self._has_work(harness):
+                require(self.loop.time() < deadline, "the workers leave a turn undone")
+                await self._actors.approve_all(harness)
+                await asyncio.sleep(0.05)
         async with self._connect(read_only=True) as harness:
             deadline = self.loop.time() + SETTLING_SECONDS
             while problem := await self._unsettled(harness):
@@ -246,6 +267,12 @@ class World:
             self._kill(number)
         async with self._connect() as harness:
             await self._actors.finish(harness)
+
+    async def _has_work(self, harness):
+        if not all(job.done() for job in self._jobs):
+            return True
+        turns = (await harness.transcript(self._session_id)).turns
+        return any(turn.status in ("queued", "running", "paused") for turn in turns)
 
     async def _unsettled(self, harness):
         if not all(job.done() for job in self._jobs):
@@ -288,7 +315,10 @@ class _Log(logging.Handler):
         self._world = world
 
     def emit(self, record):
-        if record.levelno >= logging.ERROR:  # The library logs one only for a bug of its own.
+        if "failed with" in record.msg or "is given up" in record.getMessage():
+            if isinstance(error := sys.exception(), Violation):
+                self._world.fail(error)  # The audit judges any other end of a turn.
+        elif record.levelno >= logging.ERROR:  # The library logs one only for a bug of its own.
             self._world.fail(_caused(record.getMessage(), record.exc_info and record.exc_info[1]))
         elif "died mid-turn" in record.msg:
             self._world.dice.count("lease taken over mid-turn")
@@ -296,6 +326,13 @@ class _Log(logging.Handler):
 
 def _refuse_real_threads(thread):
     raise Violation(f"the thread {thread.name!r} would escape the simulation; hook it here")
+
+
+def _context_of_the_process():
+    """A worker's turns begin with an empty context, which would put them outside any process."""
+    context = contextvars.Context()
+    context.run(PROCESS.set, PROCESS.get())
+    return context
 
 
 def _caused(problem, cause):
@@ -339,6 +376,7 @@ def _simulated(world, seed):
         patch.setattr(threading.Thread, "start", _refuse_real_threads)
         patch.setattr(backend, "SocketRelay", lambda *_: LossyRelay(network, dice, show))
         patch.setattr(Subscription, "_offer_durable", counting_losses)
+        patch.setattr(crew, "Context", _context_of_the_process)
         patch.setattr(log, "handlers", [_Log(world)])
         patch.setattr(log, "propagate", False)
         # Event classes hold this very object as a default factory, so it is changed in place.
