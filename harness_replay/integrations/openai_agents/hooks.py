@@ -1,5 +1,6 @@
 """The SDK's hooks for a journaled run. The caller's own follow them."""
 
+import json
 from typing import Any
 
 from agents import Agent, ComputerTool, FunctionTool, ItemHelpers, RunHooks, Tool
@@ -47,7 +48,7 @@ class Hooks(RunHooks[Any]):
             if items.kind_of(call) == "function_call" and call_id not in answered:
                 found = Call.find(items.name_of(call), call_id)
                 if found is not None and found.known is None:
-                    message = items.dump({"assistant": to_agent.name})
+                    message = json.dumps({"assistant": to_agent.name})
                     output = {"type": "function_call_output", "call_id": call_id, "output": message}
                     progress.outputs.append(output)
                     break  # The SDK follows the first handoff of a response.

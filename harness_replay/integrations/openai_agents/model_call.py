@@ -123,7 +123,10 @@ class ModelCall:
         if (stored := await claim.begin()) is None:
             return claim, None
         note = cast(ReplyNote, stored.exact)
-        await self._advance(claim, note, is_new=not had_reply)
+        if self._is_outermost:
+            output = [json.loads(text) for text in note.items]
+            progress.recorder.replied(output, note.items, claim.step_id, is_new=not had_reply)
+        await self._advance(note)
         return claim, note
 
     async def _finish(
@@ -143,15 +146,19 @@ class ModelCall:
 
         async def store() -> None:
             message = as_reply(listed) if self._is_outermost else Message("assistant", [])
+            if self._is_outermost:  # First, since a cancelled call's reply is stored all the same.
+                self._where.progress.recorder.replied(
+                    listed, note.items, claim.step_id, is_new=True
+                )
             await claim.finish(message, exact=note, model=self._name, usage=Usage(**tokens))
-            await self._advance(claim, note, is_new=True)
+            await self._advance(note)
 
         if self._is_outermost and self._is_guarded and not any(map(items.is_local_call, listed)):
             self._where.progress.recorder.held = (listed, store)
         else:
             await store()
 
-    async def _advance(self, claim: ModelClaim, note: ReplyNote, *, is_new: bool) -> None:
+    async def _advance(self, note: ReplyNote) -> None:
         (progress, prefix), thread = self._where, self._where.thread
         output = [json.loads(text) for text in note.items]
         calls = [item for item in output if items.is_local_call(item)]
@@ -162,7 +169,6 @@ class ModelCall:
         progress.model_calls.pop(prefix, None)
         if self._is_outermost:
             progress.calls = calls
-            progress.recorder.replied(output, note.items, claim.step_id, is_new=is_new)
         await progress.end_unreported(prefix)
 
 

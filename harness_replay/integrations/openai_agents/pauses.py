@@ -82,7 +82,7 @@ async def stored_text(conversation: Conversation, entry: HistoryEntry, window: i
 
 
 async def load(text: str, agent: Agent[Any], context: Any) -> State:
-    data = await anyio.to_thread.run_sync(json.loads, text)
+    data = await anyio.to_thread.run_sync(_state_data, text)
     return await RunState.from_json(agent, data, context_override=context)
 
 
@@ -200,6 +200,26 @@ def _pieces(diffs: list[ListDiff]) -> list[str]:
     for diff in diffs:
         apply_diff(pieces, diff)
     return pieces
+
+
+def _state_data(text: str) -> Any:
+    """The SDK refuses its own state if it lists a finished call that a handoff's filter removed."""
+    answered: set[str] = set()
+    ledgers: list[dict[str, Any]] = []
+
+    def look_at(value: dict[str, Any]) -> dict[str, Any]:
+        if items.is_output(value):
+            answered.add(items.call_id_of(value))
+        elif isinstance(value.get("tool_invocations"), dict) and "approvals" in value:
+            ledgers.append(value["tool_invocations"])
+        return value
+
+    data = json.loads(text, object_hook=look_at)
+    for ledger in ledgers:
+        for call_id in ledger.keys() - answered:
+            if ledger[call_id].get("completed"):
+                del ledger[call_id]
+    return data
 
 
 def _drop_contexts(value: Any) -> None:

@@ -61,6 +61,8 @@ class Recorder:
             self._input_is_next = bool(self._input)
 
     def replied(self, output: list[Item], texts: list[str], step_id: str, *, is_new: bool) -> None:
+        if step_id in self._unconfirmed:
+            return
         self._note_shown(output, [step_id] * len(output))
         self._unconfirmed.append(step_id)
         if is_new:
@@ -130,6 +132,9 @@ class Recorder:
 
     async def take_back(self, *, keep_input: bool) -> None:
         """A guardrail has tripped. Only what the SDK has handed over stays, for readers too."""
+        await self.conversation.in_order(lambda: self._take_back(keep_input))
+
+    async def _take_back(self, keep_input: bool) -> None:
         known = await self.conversation.history(*NOTES, limit=1)
         live = await history.live_items(self.conversation, known)
         own = [item for item in live if is_own(known, self.turn, item.turn_id)]

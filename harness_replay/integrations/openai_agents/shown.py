@@ -25,7 +25,7 @@ _MEDIA_TYPES = {
     "computer_screenshot": "image/*",
     "image": "image/*",
 }
-_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr", "logs")
+_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr", "logs", "message")
 # What the SDK gives a model in place of the result of a tool that raised or timed out.
 _SDK_FAILURE = re.compile(
     r"An error occurred while running the tool\.( Please try again\. Error: .*)?"

@@ -184,6 +184,9 @@ class _Function(_Wrapper):
                 await asyncio.Event().wait()  # The SDK's own timeout says what follows.
             raise
         if isinstance(claim, Outcome):
+            if can_go_on:  # The SDK holds the agent's interruptions until it has got past them.
+                with working_for(inner):
+                    await self.wrapped_target(context, text)
             return results.for_function(claim)
         failures: list[Exception] = []
         result = await call.perform(claim, lambda: self._invoke(context, text, failures), inner)
