@@ -76,10 +76,6 @@ class TurnStandIn:
         attempt = await self._take(work.record_id, what)
         if not self._enters(work):
             return await self._answer_tool(work, attempt)
-        # Each pause of its agent stored another start, and a re-run does not pause.
-        while not attempt.has_outcome and self._unused[work.record_id]:
-            self._pacing.end(attempt)
-            attempt = await self._take(work.record_id, what)
         assert isinstance(attempt, ToolAttempt)
         await self._compare_call(work, attempt)
         self._entered[work] = attempt
@@ -91,7 +87,7 @@ class TurnStandIn:
         return work.delegates and any(call.note.key.startswith(f"{work.key}/") for call in calls)
 
     async def finishing(self, work: KeyedWork[Any], result: Any) -> Any:
-        self._leave(work)
+        self._leave(work, for_good=True)
         if work not in self._real:
             return result
         try:
@@ -103,18 +99,26 @@ class TurnStandIn:
         return recorded.get("result", result)
 
     async def failing(self, work: KeyedWork[Any], error: Exception) -> None:
-        self._leave(work)
+        self._leave(work, for_good=True)
         if work in self._real:
             await self._judge_real_tool(work, {"error": describe(error)})
 
     def abandoning(self, work: KeyedWork[Any]) -> None:
-        self._leave(work)
+        self._leave(work, for_good=False)
         if self._real.pop(work, None) is not None:
             self._pacing.real_tools -= 1
 
-    def _leave(self, work: KeyedWork[Any]) -> None:
-        if (attempt := self._entered.pop(work, None)) is not None:
-            self._pacing.end(attempt)
+    def _leave(self, work: KeyedWork[Any], *, for_good: bool) -> None:
+        if (attempt := self._entered.pop(work, None)) is None:
+            return
+        # The tool is entered again after each pause or crash, and a re-run has only the pauses.
+        unused = self._unused[work.record_id]
+        if for_good:
+            for start in (attempt, *self._unused.pop(work.record_id)):
+                self._awaited.pop(start, None)
+                self._pacing.end(start)
+        elif not unused:
+            unused.append(attempt)
 
     async def open_gate(
         self, gate: ev.Gate, store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]]

@@ -20,7 +20,7 @@ def filtered_handoff(inside):
 
 def agent_as_a_tool(inside):
     agent = desks.desk(inside, clerk=desks.cashier(inside))
-    return lambda turn: run(agent, session=turn)
+    return lambda turn: run(agent, session=turn, repeatable={"clerk"})
 
 
 async def test_a_turn_ends_as_if_it_had_not_been_killed(shared_target, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 from agents import Agent
 
 from harness_replay.integrations.openai_agents import history, items, pauses
+from harness_replay.integrations.openai_agents.graph import reachable
 from harness_replay.integrations.openai_agents.history import StoredItem
 from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.notes import (
@@ -22,6 +23,7 @@ from harness_replay.integrations.openai_agents.notes import (
     V1StateNote,
 )
 from harness_replay.integrations.openai_agents.progress import OUTERMOST, Progress
+from harness_replay.integrations.openai_agents.tools import intercept
 from harness_replay.seam import Conversation, History, HistoryEntry
 
 
@@ -74,18 +76,17 @@ async def start(
     recorder, conversation, pause = progress.recorder, earlier.conversation, earlier.pause
     since = [entry for entry in earlier.entries if pause is None or entry.seq > pause.seq]
     later = [item for item in earlier.live if pause is None or item.seq > pause.seq]
-    state = None
-    if pause is not None:
-        text = await pauses.stored_text(conversation, pause, window)
-        state = await pauses.load(text, agent, context)
     if any(map(_cannot_be_repeated, since)):
-        paused = [item.agent for item in state.get_interruptions()] if state else []
-        return await _after_the_items(progress, earlier, [agent, *paused])
+        return await _after_the_items(progress, earlier, agent)
     recorder.is_compacted = any(isinstance(entry.note, SnapshotNote) for entry in since)
     later = [] if recorder.is_compacted else later
-    if pause is None or state is None:
+    if pause is None:
         recorder.expect(later, earlier.input)
         return None
+    state = await pauses.load(await pauses.stored_text(conversation, pause, window), agent, context)
+    # No hook announces an agent tool that goes on after a pause.
+    for tool in (tool for found in reachable(agent) for tool in found.tools):
+        intercept(tool)
     note = pause.note
     before = [item for item in earlier.live if item.seq < pause.seq]
     if isinstance(note, PauseNote):
@@ -109,7 +110,7 @@ def _cannot_be_repeated(entry: HistoryEntry) -> bool:
     return type(note) is ItemsNote and note.agent is not None
 
 
-async def _after_the_items(progress: Progress, earlier: Earlier, agents: list[Agent[Any]]) -> Start:
+async def _after_the_items(progress: Progress, earlier: Earlier, agent: Agent[Any]) -> Start:
     """Go on as a new run of the SDK, whose history holds all that the turn has stored."""
     recorder, conversation = progress.recorder, earlier.conversation
     left = await history.stand_ins(conversation, earlier.known, earlier.live)
@@ -125,15 +126,4 @@ async def _after_the_items(progress: Progress, earlier: Earlier, agents: list[Ag
     if not left and last and items.kind_of(last[0]) == "message" and "id" in last[0]:
         progress.v1_answer, recorder.is_compacted = last, True
     name = next((note.agent for note in reversed(notes) if note.agent), None)
-    return Start(_named(agents, name), [])
-
-
-def _named(agents: list[Agent[Any]], name: str | None) -> Agent[Any]:
-    """The agent that a handoff had reached. One that only a `Handoff` object names is not found."""
-    default = agents[-1]
-    for agent in agents:
-        if agent.name == name:
-            return agent
-        targets = (target for target in agent.handoffs if isinstance(target, Agent))
-        agents += [target for target in targets if not any(target is known for known in agents)]
-    return default
+    return Start(next((found for found in reachable(agent) if found.name == name), agent), [])

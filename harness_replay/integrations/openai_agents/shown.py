@@ -25,7 +25,7 @@ _MEDIA_TYPES = {
     "computer_screenshot": "image/*",
     "image": "image/*",
 }
-_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr", "logs", "message")
+_TEXT_FIELDS = ("text", "refusal", "stdout", "stderr", "logs")
 # What the SDK gives a model in place of the result of a tool that raised or timed out.
 _SDK_FAILURE = re.compile(
     r"An error occurred while running the tool\.( Please try again\. Error: .*)?"
@@ -103,8 +103,11 @@ def _result(item: Item, errors: Container[str]) -> ToolResultBlock:
     )
     if items.kind_of(item) == "image_generation_call":
         return ToolResultBlock(call_id, _generated_image(item), failed)
-    fields = (item.get(field) for field in ("output", "outputs", "results", "error"))
-    return ToolResultBlock(call_id, _content(next(filter(None, fields), output)), failed)
+    error = item.get("error")
+    if isinstance(error, dict):
+        error = error.get("message") or error.get("content")
+    content = output or item.get("outputs") or item.get("results") or error or output
+    return ToolResultBlock(call_id, _content(content), failed)
 
 
 def _generated_image(item: Item) -> list[TextBlock | MediaBlock]:
