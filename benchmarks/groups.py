@@ -13,6 +13,7 @@ TITLES = {
     "stalls": "Event-loop stalls",
     "memory": "Memory",
     "sessions": "Sessions and turns",
+    "pydantic_turns": "Pydantic AI turns",
     "postgres": "PostgreSQL",
     "workers": "Workers",
     "web": "Server-Sent Events",
