@@ -24,6 +24,8 @@ _PROMPT = "Where is my order? " * 5
 _ANSWER = "It left the warehouse this morning. " * 8
 # A snapshot falls on one turn in several, so a sample is the mean of more than that.
 _WINDOWED_TURNS = 20
+# So that a writer finds recorded requests to build on, as it would after real runs.
+_REAL_TURNS = 20
 
 
 class _Shop:
@@ -108,9 +110,9 @@ async def _whole(bench: Bench, turns: int) -> AsyncIterator[Row]:
 
     async with hr.connect(bench.scratch()) as harness:
         async with harness.session("chat") as session:
-            await _fill(session, pair, turns)
-            await shop.turn(session)
-            check("the messages sent", shop.sent, 2 * turns + 1)
+            await _fill(session, pair, turns - _REAL_TURNS)
+            await shop.turn_ms(session, _REAL_TURNS)
+            check("the messages sent", shop.sent, 2 * turns - 1)
             sides: dict[str, Any] = {"ours": partial(shop.turn_ms, session), "theirs": in_memory_ms}
             held = await bench.interleave(sides)
         sides = {

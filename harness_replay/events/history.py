@@ -4,6 +4,7 @@ A history is read backwards, until `Lookback` says that enough has been seen. `M
 folds those events forwards.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -167,6 +168,11 @@ class ModelHistory:
             entries.sort(key=lambda entry: _place(entry[0], entry[1], attempts))
         first = [self._compaction] if self._compaction else []
         return first + [delivery for delivery, _ in entries]
+
+    def entries_after(self, seq: int) -> list[Delivery]:
+        """What `extend` has added to the entries since this seq. It never changes earlier ones."""
+        start = bisect_right(self._entries, seq, key=lambda entry: entry[0].seq or 0)
+        return [delivery for delivery, _ in self._entries[start:]]
 
     def messages(self, limit: int | None = None) -> list[Message]:
         sendable = (added for event, _ in self.entries() for added in self.sendable(event))

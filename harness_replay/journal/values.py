@@ -8,10 +8,12 @@ from operator import length_hint
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import msgspec
+
 from harness_replay.limits import MAX_NESTING_LEVELS
 
 _CONTAINERS = frozenset((dict, list, tuple, set, frozenset))
-_JSON_TYPES = frozenset((dict, list, tuple, str, int, float, bool, type(None)))
+_JSON_TYPES = frozenset((dict, list, tuple, str, int, float, bool, type(None), msgspec.Raw))
 _CHUNK = 4096
 
 

@@ -1,7 +1,6 @@
 """A model's history with an integration's notes in it."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from harness_replay.events import types as ev
@@ -47,10 +46,24 @@ class _Kind(HistoryKind, frozen=True):
         )
 
 
-# A writer keeps its histories between turns, so each note need be decoded only once.
-_decoded: WeakKeyDictionary[ModelHistory, dict[tuple[NoteReader, int], HistoryEntry]] = (
-    WeakKeyDictionary()
-)
+class _Decoded:
+    """A writer keeps its histories between turns, so each note need be decoded only once."""
+
+    def __init__(self) -> None:
+        self.entries: list[HistoryEntry] = []
+        self.withdrawn: list[HistoryEntry] = []
+        self.memo: dict[object, Any] = {}
+        self._seq: int | None = None
+
+    def catch_up(self, history: ModelHistory, reader: NoteReader) -> None:
+        newer = history.entries() if self._seq is None else history.entries_after(self._seq)
+        for entry in [HistoryEntry(e, seq or 0, reader.decode(e, seq)) for e, seq in newer]:
+            is_gone = entry.note is not None and entry.note.shown_by in history.retracted
+            (self.withdrawn if is_gone else self.entries).append(entry)
+        self._seq = history.machine.last_seq
+
+
+_decoded: WeakKeyDictionary[ModelHistory, dict[NoteReader, _Decoded]] = WeakKeyDictionary()
 
 
 async def read_history(
@@ -58,14 +71,9 @@ async def read_history(
 ) -> "History":
     kind = _Kind(loop_id, reader.prefixes, reader.snapshots)
     history = await control.histories.get(kind, limit)
-    known = _decoded.setdefault(history, {})
-    entries = []
-    for event, seq in history.entries():
-        place = (reader, seq or 0)
-        if (entry := known.get(place)) is None:
-            entry = known[place] = HistoryEntry(event, seq or 0, reader.decode(event, seq))
-        entries.append(entry)
-    return History(control, history, entries)
+    decoded = _decoded.setdefault(history, {}).setdefault(reader, _Decoded())
+    decoded.catch_up(history, reader)
+    return History(control, history, decoded)
 
 
 class History:
@@ -75,19 +83,17 @@ class History:
     on. Turns that failed before a reply are left out, a retry follows its earlier attempts, and
     what was retracted has gone. `withdrawn` holds the notes that a retraction took with it.
     Entries are shared between reads, so do not change them.
+
+    `memo` is a dict for what you work out from the entries. A later read has the same dict only if
+    its entries are these and more, so you can go on where you stopped. Keep no `History` in it.
     """
 
-    def __init__(
-        self, control: Controller, history: ModelHistory, entries: Iterable[HistoryEntry]
-    ) -> None:
+    def __init__(self, control: Controller, history: ModelHistory, decoded: _Decoded) -> None:
         self._control = control
         self._history = history
-        self.entries: list[HistoryEntry] = []
-        self.withdrawn: list[HistoryEntry] = []
-        for entry in entries:
-            shown_by = entry.note and entry.note.shown_by
-            is_gone = shown_by is not None and shown_by in history.retracted
-            (self.withdrawn if is_gone else self.entries).append(entry)
+        self.entries: list[HistoryEntry] = decoded.entries[:]
+        self.withdrawn: list[HistoryEntry] = decoded.withdrawn[:]
+        self.memo = decoded.memo
         self._notes: dict[str, list[Note]] | None = None
 
     def is_retracted(self, event_id: str) -> bool:

@@ -19,7 +19,7 @@ from pydantic_ai.capabilities import AbstractCapability
 
 from harness_replay import GateNotOpenError, GateResolved, ToolCallBlock
 from harness_replay.integrations.pydantic_ai import messages
-from harness_replay.integrations.pydantic_ai.history import Reply
+from harness_replay.integrations.pydantic_ai.fold import Reply
 from harness_replay.integrations.pydantic_ai.recorder import Recorder
 from harness_replay.seam import Conversation, GateFunction, Question, ask_all, refusal, tool_call
 

@@ -44,14 +44,15 @@ class Mirror:
             stored = known.get(id(message))
             if stored is None:
                 sent.append(requests.as_sent(messages.dump(message)))
-            elif stored.is_intact() or (text := messages.dump(message)) == stored.text:
+            elif stored.is_intact():
                 stored.sent = stored.sent or requests.as_sent(stored.text)
                 sent.append(stored.sent)
-                if stored.pristine is None:
-                    (stored.pristine,) = messages.load([stored.text])
             else:
-                self._changed.add(stored)
-                sent.append(requests.as_sent(text))
+                sent.append(requests.as_sent(text := messages.dump(message)))
+                if text == stored.text:
+                    stored.hold(message)
+                else:
+                    self._changed.add(stored)
             if not place % MESSAGES_AT_A_TIME:
                 await asyncio.sleep(0)
         return sent
@@ -75,12 +76,13 @@ class Mirror:
                 by_text = by_text or {stored.text: stored for stored in rest}
                 text = messages.dump(message)
                 found = by_text.get(text) or self.new(text)
+                if places.get(found, len(rest)) > reached:
+                    found.hold(message)
                 if not place % MESSAGES_AT_A_TIME:
                     await asyncio.sleep(0)
             if found in places and places[found] <= reached:  # Moved, or there twice.
-                found = self.new(found.text)
+                (found := self.new(found.text)).hold(message)
             reached = places.get(found, reached)
-            found.live = message
             new.append(found)
         self._changed.clear()
         return new

@@ -1,115 +1,56 @@
-"""A Pydantic AI history, folded from the notes that count for a model."""
+"""A stored history as the objects that Pydantic AI is given."""
 
 import asyncio
-from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import messages as ai
 
-from harness_replay import Message, ReplayDecodeError, StepDone, Turn, TurnStarted
+from harness_replay import ReplayDecodeError, Turn
 from harness_replay.integrations.pydantic_ai import messages, tools
+from harness_replay.integrations.pydantic_ai.fold import NOTE_CHARS, Fold, Reply
 from harness_replay.integrations.pydantic_ai.notes import (
     NOTES,
-    Calls,
-    MessagesNote,
     OldHistoryNote,
-    PromptNote,
-    ReplyNote,
-    RewriteNote,
-    SnapshotNote,
     StoredMessage,
 )
 from harness_replay.integrations.pydantic_ai.upgrade import upgraded_notes
-from harness_replay.seam import Conversation, History, HistoryEntry, Note, Outcome
+from harness_replay.seam import Conversation, History, Outcome
 
 # Other tasks get to run after so many messages.
 MESSAGES_AT_A_TIME = 128
 # A snapshot is due once what is read in vain outweighs the history by this much.
 _SLACK_CHARS = 8192
-_NOTE_CHARS = 256
-
-
-class Reply(NamedTuple):
-    turn_id: str
-    step_id: str | None
-    calls: Calls
-
-
-class _Chain:
-    """Messages in order. A dropped one keeps its place, since later notes may name it."""
-
-    def __init__(self) -> None:
-        self._messages: dict[str, StoredMessage] = {}
-        self._next: dict[str | None, str | None] = {None: None}
-        self._last: str | None = None
-
-    def append(self, message: StoredMessage) -> None:
-        self.insert(self._last, message)
-
-    def insert(self, after: str | None, message: StoredMessage) -> None:
-        if after not in self._next:  # Its turn has been left out, or has moved up to a retry.
-            after = self._last
-        if message.id not in self._next:
-            self._messages[message.id] = message
-            self._next[message.id], self._next[after] = self._next[after], message.id
-            self._last = message.id if after == self._last else self._last
-
-    def drop(self, id_: str) -> None:
-        self._messages.pop(id_, None)
-
-    def __contains__(self, id_: object) -> bool:
-        return id_ in self._next
-
-    def __iter__(self) -> Iterator[StoredMessage]:
-        id_ = self._next[None]
-        while id_ is not None:
-            if (message := self._messages.get(id_)) is not None:
-                yield message
-            id_ = self._next[id_]
 
 
 class StoredHistory:
-    """Get one from `read`. A turn's run goes on in its retries, unless they have a new prompt."""
+    """The history at one moment. Get it from `read`."""
 
-    def __init__(self, session_id: str, history: History, old: dict[int, list[Note]]) -> None:
+    def __init__(self, session_id: str, history: History, fold: Fold) -> None:
         self._session_id = session_id
         self._history = history
-        self._chain = _Chain()
+        self._fold = fold
+        self.messages = list(fold.chain)
         # Of messages that are in the history, or were.
-        self.ids: Container[str] = self._chain
-        # By the id of the response.
-        self._replies: dict[str, Reply] = {}
-        self.last_reply: Reply | None = None
-        # By the turn that began each run that has stored messages, the keys that it has given out.
-        self.keys: dict[str, set[str]] = {}
-        # The starts of turns that ended before their prompt reached the history.
-        self.unsent: dict[str, TurnStarted] = {}
-        # What `Turn.compact` put in place of the history, until a run has taken it over.
-        self.summary: list[Message] = []
-        self._runs: dict[str, str] = {}
-        self._prompts: dict[str, str] = {}
-        self._withdrawn: list[StoredMessage] = []
-        # The turns of which a request was retracted. It may have held results.
-        self._without_results: set[str | None] = set()
-        self._is_old, self._chars_read = bool(old), 0
-        for entry in history.entries:
-            if entry.note is None:
-                self._fold_event(entry)
-            else:
-                for note in old.get(entry.seq) or (entry.note,):
-                    self._fold(entry, note)
-        for entry in history.withdrawn:
-            self._withdraw(entry, entry.note)
-        self.messages = list(self._chain)
+        self.ids: Container[str] = fold.chain
+        self.last_reply, self.keys, self.summary = fold.last_reply, fold.keys, fold.summary
+        # The prompts of turns that ended before their prompt reached the history.
+        self.unsent = {
+            turn_id: prompt
+            for turn_id, prompt in fold.unsent.items()
+            if history.status(turn_id) != "done"
+        }
 
     @classmethod
     async def read(cls, conversation: Conversation) -> "StoredHistory":
-        old: dict[int, list[Note]] = {}
         history = await conversation.history(*NOTES)
-        if any(type(entry.note) is OldHistoryNote for entry in history.entries):
-            old = await upgraded_notes(conversation)
-        return cls(conversation.session_id, history, old)
+        if (fold := history.memo.get(Fold)) is None:
+            is_old = any(type(entry.note) is OldHistoryNote for entry in history.entries)
+            upgraded = await upgraded_notes(conversation) if is_old else {}
+            fold = history.memo.setdefault(Fold, Fold(upgraded))
+        fold.catch_up(history)
+        return cls(conversation.session_id, history, fold)
 
     async def refreshed(self, conversation: Conversation) -> "StoredHistory":
         """The history as it is now, loaded. What `load` gave is not checked again."""
@@ -120,70 +61,15 @@ class StoredHistory:
 
     def run_of(self, turn_id: str) -> str:
         """The turn that began the run which this turn holds."""
-        first = self._history.first_attempt(turn_id)
-        return self._runs.get(first, first)
+        return self._fold.run_of(self._history, turn_id)
 
     def is_due_a_snapshot(self, turn_id: str) -> bool:
         """Only before a turn's first message, so that all of a run lies after it."""
         first_attempt = self._history.first_attempt(turn_id)
         if first_attempt != turn_id or self.summary or self.unsent.keys() - {turn_id}:
             return False
-        chars = sum(len(message.text) + _NOTE_CHARS for message in self.messages)
-        return self._is_old or self._chars_read > 2 * chars + _SLACK_CHARS
-
-    def _fold_event(self, entry: HistoryEntry) -> None:
-        event, turn_id = entry.event, entry.event.turn_id or ""
-        if isinstance(event, StepDone):
-            if not event.partial:  # Something has answered the prompt.
-                self.unsent.pop(turn_id, None)
-        elif isinstance(event, TurnStarted):
-            self._runs[self._history.first_attempt(turn_id)] = turn_id
-            if event.message is not None and self._history.status(turn_id) != "done":
-                self.unsent[turn_id] = event
-        elif (summary := entry.compacted) is not None:
-            self.summary = summary
-
-    def _fold(self, entry: HistoryEntry, note: Note) -> None:
-        turn_id = entry.event.turn_id
-        if self._is_old and note.shown_by and self._history.is_retracted(note.shown_by):
-            self._withdraw(entry, note)
-        elif isinstance(note, (MessagesNote, SnapshotNote)):
-            self._append(note.messages)
-            if isinstance(note, MessagesNote) and note.shown_by and turn_id:
-                self.keys.setdefault(self.run_of(turn_id), set())
-        elif isinstance(note, ReplyNote) and note.message is not None and turn_id:
-            self._append([note.message])
-            self.last_reply = Reply(turn_id, note.shown_by, note.calls)
-            self._replies[note.message.id] = self.last_reply
-            keys = self.keys.setdefault(self.run_of(turn_id), set())
-            if note.calls:
-                keys.update(key for _, key in note.calls)
-        elif isinstance(note, RewriteNote) and not self._history.is_outdated(entry):
-            self.summary = []
-            self._chars_read += _NOTE_CHARS
-            for id_ in note.dropped:
-                self._chain.drop(id_)
-            for after, message in note.inserted:
-                self._chain.insert(after, message)
-                self._chars_read += len(message.text)
-        elif isinstance(note, PromptNote) and turn_id:
-            self._prompts[turn_id] = note.request
-
-    def _append(self, added: list[StoredMessage]) -> None:
-        self.unsent.clear()
-        for message in added:
-            self._chain.append(message)
-            self._chars_read += len(message.text) + _NOTE_CHARS
-
-    def _withdraw(self, entry: HistoryEntry, note: Note | None) -> None:
-        if isinstance(note, MessagesNote):
-            self._withdrawn += note.messages
-            self._without_results.add(entry.event.turn_id)
-            self._chars_read += sum(len(message.text) for message in note.messages)
-        elif isinstance(note, ReplyNote) and entry.event.turn_id:
-            # A call that is asked for again needs a new approval.
-            keys = self.keys.get(self.run_of(entry.event.turn_id), set())
-            keys.update(key for _, key in note.calls)
+        chars = sum(len(message.text) + NOTE_CHARS for message in self.messages)
+        return bool(self._fold.upgraded) or self._fold.chars_read > 2 * chars + _SLACK_CHARS
 
     async def copies(self) -> list[ai.ModelMessage]:
         """The messages, as objects that nothing else has."""
@@ -191,14 +77,11 @@ class StoredHistory:
 
     async def load(self) -> list[ai.ModelMessage]:
         """The messages, as objects that earlier runs in this process may have had too."""
-        unloaded = [message for message in self.messages if message.pristine is None]
-        for message, loaded in zip(unloaded, await self._load(unloaded), strict=True):
-            message.pristine = loaded
-        for place, message in enumerate(self.messages, 1):
-            if not message.is_intact():
-                message.live = messages.copied(message.pristine)
-            if not place % MESSAGES_AT_A_TIME:
-                await asyncio.sleep(0)
+        unloaded = [message for message in self.messages if not message.is_intact()]
+        for start in range(0, len(unloaded), MESSAGES_AT_A_TIME):
+            some = unloaded[start : start + MESSAGES_AT_A_TIME]
+            for message, loaded in zip(some, await self._load(some), strict=True):
+                message.hold(loaded)
         return self.loaded()
 
     def loaded(self) -> list[ai.ModelMessage]:
@@ -221,8 +104,8 @@ class StoredHistory:
 
     def _with_system_prompt(self, history: list[ai.ModelMessage]) -> list[ai.ModelMessage]:
         """It was stored with the first prompt, and must stay when that one is retracted."""
-        if history and self._withdrawn and not messages.system_parts(history[0]):
-            texts = (m.text for m in self._withdrawn if '"system-prompt"' in m.text)
+        if history and self._fold.withdrawn and not messages.system_parts(history[0]):
+            texts = (m.text for m in self._fold.withdrawn if '"system-prompt"' in m.text)
             for text in texts:
                 if parts := messages.system_parts(messages.load([text])[0]):
                     return [ai.ModelRequest(parts), *history]
@@ -230,7 +113,7 @@ class StoredHistory:
 
     def prompt_of(self, turn: Turn) -> messages.Prompt | None:
         """With the media that its public message may lack."""
-        if (run_id := self.run_of(turn.id)) in self._prompts:
+        if (run_id := self.run_of(turn.id)) in self._fold.prompts:
             part: Any = self.unsent_prompt(run_id).parts[0]
             prompt: messages.Prompt = part.content
             return prompt
@@ -238,11 +121,10 @@ class StoredHistory:
 
     def unsent_prompt(self, turn_id: str) -> ai.ModelRequest:
         """The prompt of a turn in `unsent`."""
-        if turn_id in self._prompts:
-            request = messages.load([self._prompts[turn_id]])[0]
+        if turn_id in self._fold.prompts:
+            request = messages.load([self._fold.prompts[turn_id]])[0]
             return ai.ModelRequest([p for p in request.parts if isinstance(p, ai.UserPromptPart)])
-        message = self.unsent[turn_id].message
-        return ai.ModelRequest([ai.UserPromptPart(messages.as_prompt(message))] if message else [])
+        return ai.ModelRequest([ai.UserPromptPart(messages.as_prompt(self.unsent[turn_id]))])
 
     async def sendable(
         self, history: list[ai.ModelMessage], *, goes_on: bool
@@ -251,18 +133,27 @@ class StoredHistory:
 
         If the run `goes_on` from the last response, that one is left to it.
         """
-        replies = {id(m.live): self._replies.get(m.id) for m in self.messages}
-        last = messages.last_response(history)
-        sendable: list[ai.ModelMessage] = []
-        for place, message in enumerate(history):
+        fold, last = self._fold, messages.last_response(history)
+        is_aligned = len(history) == len(self.messages)
+        sound = (
+            len(fold.sound) if is_aligned and self.messages[: len(fold.sound)] == fold.sound else 0
+        )
+        replies = {id(m.live): fold.replies.get(m.id) for m in self.messages[sound:]}
+        sendable, is_sound = history[:sound], is_aligned
+        for place, message in enumerate(history[sound:], sound):
+            if is_sound and message is last:
+                fold.sound = self.messages[:place]
             if not isinstance(message, ai.ModelResponse) or (goes_on and message is last):
                 sendable.append(message)
                 continue
             reply = replies.get(id(message)) or (self.last_reply if message is last else None)
-            if self._is_worth_sending(message, reply):
+            if not self._is_worth_sending(message, reply):
+                is_sound = False
+            else:
                 sendable.append(message)
                 if calls := messages.unanswered(history, place):
                     sendable.append(await self._results(calls, reply))
+                    is_sound = False
         return sendable
 
     def _is_worth_sending(self, response: ai.ModelResponse, reply: Reply | None) -> bool:
@@ -295,6 +186,6 @@ class StoredHistory:
             outcome = await self._history.outcome(turn_id, key)
         if outcome.state == "never_started" and self._history.status(turn_id) == "done":
             return tools.UNKNOWN  # The caller was given it, to run it elsewhere.
-        if turn_id in self._without_results:
+        if turn_id in self._fold.without_results:
             return outcome._replace(has_result=False, result=None)
         return outcome

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_ai import messages as ai
 from pydantic_core import PydanticSerializationError, to_json
@@ -20,7 +20,6 @@ from harness_replay import (
 )
 from harness_replay.seam import mend_text, parse_arguments
 
-T = TypeVar("T")
 Prompt = str | Sequence[ai.UserContent]
 
 _REDACTED = "The result is not shown."
@@ -46,23 +45,6 @@ def jsonable(value: object) -> Any:
         _mended(value), fallback=_placeholder, bytes_mode="base64", inf_nan_mode="strings"
     )
     return parse_arguments(text.decode())
-
-
-def copied(value: T) -> T:
-    """A loaded message's copy, which shares its strings and so compares quickly."""
-    kind: Any = type(value)
-    if isinstance(value, list):
-        return kind(map(copied, value))  # type: ignore[no-any-return]
-    if isinstance(value, dict):
-        return kind(zip(value, map(copied, value.values()), strict=True))  # type: ignore[no-any-return]
-    if not hasattr(kind, "__dataclass_fields__"):
-        return value
-    twin: T = object.__new__(kind)
-    vars(twin).update(
-        (name, item if item is None or type(item) in (str, int) else copied(item))
-        for name, item in vars(value).items()
-    )
-    return twin
 
 
 def _placeholder(value: object) -> str:

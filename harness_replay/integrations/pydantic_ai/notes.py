@@ -8,6 +8,7 @@ from pydantic_ai import messages as ai
 
 from harness_replay.integrations.list_diff import ListDiff
 from harness_replay.integrations.pydantic_ai import messages
+from harness_replay.integrations.pydantic_ai.seal import Seal
 from harness_replay.seam import Note
 
 # The id and the key of each tool call of a response.
@@ -26,8 +27,7 @@ class StoredMessage(msgspec.Struct, array_like=True, dict=True, eq=False):
     def __post_init__(self) -> None:
         # The object that runs are handed, and may change in place.
         self.live: ai.ModelMessage | None = None
-        # A copy that nobody is handed, to notice such a change.
-        self.pristine: ai.ModelMessage | None = None
+        self._seal: Seal | None = None
         # The message as a recorded request holds it.
         self.sent: msgspec.Raw | None = None
 
@@ -36,12 +36,13 @@ class StoredMessage(msgspec.Struct, array_like=True, dict=True, eq=False):
         """For a message that is stored outside any run."""
         return cls(secrets.token_hex(8), messages.dump(message))
 
+    def hold(self, live: ai.ModelMessage) -> None:
+        """This object is the stored text, as it stands now."""
+        self.live, self._seal = live, Seal.on(live)
+
     def is_intact(self) -> bool:
         """False if `live` may have been changed."""
-        try:
-            return self.pristine is not None and self.live == self.pristine
-        except (TypeError, ValueError):  # Such as an array, whose == gives no truth value.
-            return False
+        return self._seal is not None and self._seal.is_unbroken()
 
 
 class MessagesNote(Note):
