@@ -99,6 +99,7 @@ from harness_replay.limits import Limits
 from harness_replay.live.hub import EventFilter, Subscription
 from harness_replay.session.current import current_answer, current_turn
 from harness_replay.session.listing import ResumableTurn, SessionInfo
+from harness_replay.session.search import SearchHit
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn
 from harness_replay.worker.worker import Worker
@@ -161,6 +162,7 @@ __all__ = [
     "Replayer",
     "ResultNotStoredError",
     "ResumableTurn",
+    "SearchHit",
     "Session",
     "SessionClosedError",
     "SessionDeletedError",

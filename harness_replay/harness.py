@@ -47,6 +47,8 @@ from harness_replay.session.filters import Condition, Filters
 from harness_replay.session.finder import Finder
 from harness_replay.session.leases import Leases
 from harness_replay.session.listing import ResumableTurn, SessionInfo
+from harness_replay.session.passages import needle_of
+from harness_replay.session.search import SearchHit, search_page
 from harness_replay.session.session import Session
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ class Harness:
         self._journals = journals
         self.store = Store(journals)
         self._finder = Finder(journals)
-        self._leases = Leases(journals)
+        self._leases = Leases(journals, self._finder.indexer.session_closed)
         self._watches = Watches(self._leases.router, self.store)
         self._closing: asyncio.Task[None] | None = None
 
@@ -162,6 +164,30 @@ class Harness:
         filters = Filters.checked(owner, prefix, state, last_turn, metadata)
         return await self._finder.page(
             filters, _optional_session(after), checked_limit(limit), order == "recent"
+        )
+
+    async def search(
+        self,
+        query: str,
+        *,
+        after: SearchHit | None = None,
+        limit: int = 100,
+        owner: Id | None = None,
+        prefix: str | None = None,
+        state: Condition | Collection[Condition] | None = None,
+        last_turn: TurnStatus | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> list[SearchHit]:
+        """One page of the ids, titles and public events that hold some text, in any script.
+
+        The query is plain text, found anywhere, whatever its case and spacing. The filters are
+        those of `sessions`. The last written session comes first. For the next page, pass the
+        last hit as `after`.
+        """
+        check_type(after, SearchHit, "after")
+        filters = Filters.checked(owner, prefix, state, last_turn, metadata)
+        return await search_page(
+            self._finder, needle_of(query), filters, after, checked_limit(limit)
         )
 
     async def update_session(
@@ -309,6 +335,7 @@ class Harness:
     async def _close(self) -> None:
         reader = self._journals.reader
         try:
+            await self._finder.indexer.aclose()
             await self._leases.aclose()
             await self._watches.aclose(StoreClosedError("the harness is closed; connect again"))
         finally:

@@ -4,8 +4,11 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from harness_replay.backends.memory_index import MemoryChanges, MemoryDatabase
 from harness_replay.backends.paging import page_of_ids
+from harness_replay.backends.sqlite_index.index import SqliteIndex
 from harness_replay.errors import (
     LeaseHeldError,
     ReplayError,
@@ -37,6 +40,7 @@ class _Journal:
     size_bytes: int = 0
     written_at: int = 0
     held: bool = False
+    on_change: Callable[[], None] = lambda: None
 
     @property
     def tip(self) -> int:
@@ -51,6 +55,7 @@ class _Journal:
             self.seqs[entry.id] = seq
             self.size_bytes += len(self.lines[-1])
         self.written_at = next(_clock)
+        self.on_change()
 
     async def put_blob(self, sha256: str, data: bytes) -> None:
         self.blobs[sha256] = data
@@ -94,7 +99,7 @@ class _Staging(_Journal):
 
     async def commit(self) -> None:
         self._store._check_absent(self._session_id)
-        self._store._journals[self._session_id] = self
+        self._store._keep(self._session_id, self)
 
     async def discard(self) -> None:
         pass
@@ -103,12 +108,20 @@ class _Staging(_Journal):
 class MemoryBackend:
     dialect = NATIVE
     relay = NoRelay()
-    index = None
 
     def __init__(self) -> None:
         self._journals: dict[str, _Journal] = {}
         # When each was last written.
         self._deleted: dict[str, int] = {}
+        self._touched: set[str] = set()
+        self._index_database = MemoryDatabase()
+        self.index = SqliteIndex(self._index_database, MemoryChanges(self._journals, self._touched))
+
+    def _keep(self, session_id: str, journal: _Journal) -> _Journal:
+        self._journals[session_id] = journal
+        journal.on_change = partial(self._touched.add, session_id)
+        journal.on_change()
+        return journal
 
     def _journal(self, session_id: str) -> _Journal:
         if session_id in self._deleted:
@@ -159,7 +172,7 @@ class MemoryBackend:
         return heads
 
     async def acquire(self, session_id: str) -> _Journal | None:
-        journal = self._journals[session_id] = self._journal(session_id)
+        journal = self._keep(session_id, self._journal(session_id))
         if journal.held:
             return None
         journal.held = True
@@ -201,6 +214,9 @@ class MemoryBackend:
             return False
         del self._journals[session_id]
         self._deleted[session_id] = journal.written_at
+        journal.on_change()
+        if self._index_database.exists():
+            await self._index_database.run(partial(self.index.drop, [session_id]))
         return True
 
     def rewind(self, session_id: str, checkpoint: Checkpoint) -> None:
@@ -210,6 +226,7 @@ class MemoryBackend:
             journal.size_bytes -= len(journal.lines.pop())
             journal.seqs.popitem()
         journal.checkpoint = checkpoint
+        journal.on_change()
 
     async def sweep(self) -> None:
         pass
@@ -219,4 +236,5 @@ class MemoryBackend:
             yield line
 
     async def aclose(self) -> None:
-        pass
+        if self._index_database.exists():
+            await self._index_database.run(self._index_database.discard)

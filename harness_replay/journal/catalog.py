@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from harness_replay.journal.backend import Backend, Reader, SessionStat
-from harness_replay.journal.index import Index, Match, Place, Selection
+from harness_replay.journal.index import Index, Place, Selection
 
 T = TypeVar("T")
 
@@ -17,11 +17,12 @@ BOOKMARKS = 1024
 BOOKMARK_SECONDS = 300.0
 
 IdPages = AsyncGenerator[Sequence[str], None]
+PlacePages = AsyncGenerator[Sequence[Place], None]
 
 
-def in_pages(session_ids: Sequence[str]) -> list[Sequence[str]]:
-    starts = range(0, len(session_ids), HEADS_PER_CALL)
-    return [session_ids[start : start + HEADS_PER_CALL] for start in starts]
+def in_pages(sessions: Sequence[T]) -> list[Sequence[T]]:
+    starts = range(0, len(sessions), HEADS_PER_CALL)
+    return [sessions[start : start + HEADS_PER_CALL] for start in starts]
 
 
 async def _pages(
@@ -44,41 +45,40 @@ def session_pages(
     return _pages(partial(reader.session_ids, recent=recent), after, expected)
 
 
-async def _candidate_pages(
-    read: Callable[..., Awaitable[list[T]]],
-    place_of: Callable[[T], Place],
+async def _place_pages(
+    reads: Sequence[Callable[..., Awaitable[list[Place]]]],
     after: Place | None,
+    recent: bool,
     expected: int | None,
-) -> AsyncGenerator[list[T], None]:
+) -> PlacePages:
     limit = min(expected or IDS_PER_PAGE, IDS_PER_PAGE)
     while True:
-        found = await read(after=after, limit=limit)
-        for start in range(0, len(found), HEADS_PER_CALL):
-            yield found[start : start + HEADS_PER_CALL]
-        if len(found) < limit:
+        pages = [await read(after=after, recent=recent, limit=limit) for read in reads]
+        by_key = {place.key(recent): place for page in pages for place in page}
+        merged = [by_key[key] for key in sorted(by_key)[:limit]]
+        for page in in_pages(merged):
+            yield page
+        if len(merged) < limit:
             return
-        after, limit = place_of(found[-1]), min(8 * limit, IDS_PER_PAGE)
+        after, limit = merged[-1], min(8 * limit, IDS_PER_PAGE)
 
 
-def place_pages(
-    index: Index, selection: Selection, after: Place | None, recent: bool, expected: int | None
-) -> AsyncGenerator[list[Place], None]:
-    read = partial(index.places, selection, recent=recent)
-    return _candidate_pages(read, lambda place: place, after, expected)
+def behind_pages(index: Index, *, text: bool) -> PlacePages:
+    return _place_pages([partial(index.behind, text=text)], None, False, None)
 
 
-def match_pages(
-    index: Index, selection: Selection, needle: str, after: Place | None, expected: int | None
-) -> AsyncGenerator[list[Match], None]:
-    read = partial(index.matches, selection, needle)
-    return _candidate_pages(read, lambda match: match.place, after, expected)
-
-
-def behind_pages(index: Index, *, text: bool) -> IdPages:
-    async def read(after: str | None, limit: int) -> list[str]:
-        return await index.behind(text=text, after=after or "", limit=limit)
-
-    return _pages(read, None, None)
+def candidate_pages(
+    index: Index,
+    selection: Selection,
+    needle: str | None,
+    after: Place | None,
+    recent: bool,
+    expected: int | None,
+) -> PlacePages:
+    """Every session that may fit. By time, one can come again where it stood earlier."""
+    # In this order, a session that someone indexes meanwhile is in one of the two.
+    behind = partial(index.behind, text=needle is not None)
+    return _place_pages([behind, partial(index.places, selection, needle)], after, recent, expected)
 
 
 class Bookmarks:

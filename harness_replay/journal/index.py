@@ -6,12 +6,14 @@ journals then decide. So no write waits for it, and whoever lacks it reads every
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 # The label that all sessions have.
 EVERY_SESSION = 0
-# The seq under which a session's id and title are searched.
-NAME_SEQ = 0
+# The seq under which a session's id is searched.
+ID_SEQ = 0
+# Text that more passages may hold is looked for session by session, since a page is soon full.
+MAX_RARE_PASSAGES = 4000
 
 
 class IndexUnusableError(Exception):
@@ -42,12 +44,14 @@ class Selection(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """Part of the searchable text of one event, folded as queries are."""
+    """Part of the searchable text of one record, folded as queries are.
+
+    One whose text is None takes back the passages of earlier records that have its `key`.
+    """
 
     seq: int
-    # Stands for the event's id, by which a later event can take the text back.
-    event_key: int
-    text: str
+    key: int
+    text: str | None
 
 
 class Backlog(NamedTuple):
@@ -57,31 +61,25 @@ class Backlog(NamedTuple):
     seq: int
     tip: int
     # What the index saw of the journal and of itself, to tell if either has changed since.
-    token: object
-
-
-class TextUpdate(NamedTuple):
-    """The text after a backlog's seq, up to this one."""
-
-    seq: int
-    name: str
-    passages: list[Passage]
-    # The event keys of passages that were stored before, and no longer count.
-    withdrawn: list[int]
+    token: Any
 
 
 class IndexUpdate(NamedTuple):
     backlog: Backlog
-    labels: list[int]
-    text: TextUpdate | None
+    # None unless the journal has been read as far as the backlog wants.
+    labels: list[int] | None
+    # The text of the records from `first` to `last`. `last` is None for labels alone.
+    passages: Sequence[Passage] = ()
+    first: int = 1
+    last: int | None = None
 
 
-class Match(NamedTuple):
-    place: Place
-    # The records in which the index has the text, in order.
-    seqs: Sequence[int]
-    # The first seq that it has not seen, or None if it has seen all.
-    unseen_from: int | None
+class Known(NamedTuple):
+    """What an index has of a session up to `seq`: the passages that hold a needle, with their
+    text left empty, and all that take others back."""
+
+    seq: int
+    passages: list[Passage]
 
 
 class Index(Protocol):
@@ -93,27 +91,37 @@ class Index(Protocol):
     async def is_in_use(self) -> bool:
         """Whether it has any text, so that it is worth keeping up between searches."""
 
-    async def behind(self, *, text: bool, after: str, limit: int) -> list[str]:
-        """A page of the ids whose labels, or text, may be outdated. Drops deleted sessions."""
+    async def behind(
+        self, *, text: bool, after: Place | None, recent: bool, limit: int
+    ) -> list[Place]:
+        """A page of the sessions whose labels, or text, it may not have as they are now."""
+
+    async def places(
+        self,
+        selection: Selection,
+        needle: str | None,
+        *,
+        after: Place | None,
+        recent: bool,
+        limit: int,
+    ) -> list[Place]:
+        """A page of the sessions that fitted, and held the needle, when it last saw them."""
+
+    async def known(self, session_ids: Sequence[str], needle: str) -> dict[str, Known]: ...
+
+    async def drop_deleted(self) -> None:
+        """After `behind`: drop the sessions that an earlier release, or a person, deleted."""
 
     async def backlogs(self, session_ids: Sequence[str], *, text: bool) -> list[Backlog]:
         """Call this before reading the journals. It leaves out those that need no reading."""
 
     async def store(self, updates: Sequence[IndexUpdate]) -> None:
-        """Each is stored whole, or passed over if its token is outdated."""
+        """One whose token is outdated is passed over."""
 
-    async def places(
-        self, selection: Selection, *, after: Place | None, recent: bool, limit: int
-    ) -> list[Place]:
-        """A page of candidates."""
+    async def forget(self, session_ids: Sequence[str] | None) -> None:
+        """Drop all that it has of these sessions, or of all, and leave no trace in its files.
 
-    async def matches(
-        self, selection: Selection, needle: str, *, after: Place | None, limit: int
-    ) -> list[Match]:
-        """A page of the candidates for holding some folded text, the last written first."""
-
-    async def forget(self, session_id: str) -> None:
-        """Drop all that is known of a session, and let no read that is under way put it back.
-
-        The next listing or search reads it anew. Raises a StoreError if any of it may be left.
+        No read that is under way can put any of it back, and the next listing or search reads
+        the sessions anew. So call it after their journals have changed. It may rewrite the whole
+        index. It raises a StoreError if anything may be left, and can then be repeated.
         """

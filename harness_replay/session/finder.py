@@ -27,6 +27,7 @@ class Finder:
         self.journals = journals
         self.indexer = Indexer(journals)
         self._bookmarks = catalog.Bookmarks()
+        self.search_marks = catalog.Bookmarks()
 
     async def place_of(self, session_id: str | None, recent: bool) -> Place | None:
         if session_id is None:
@@ -62,29 +63,43 @@ class Finder:
         expected: int | None = None,
     ) -> AsyncGenerator[Listed, None]:
         """Each session that fits, once. `expected` is how many the caller will probably take."""
+        async with aclosing(self.pages(filters, after, recent, expected)) as pages:
+            async for page in pages:
+                for listed in page:
+                    yield listed
+
+    async def pages(
+        self,
+        filters: Filters,
+        after: Place | None,
+        recent: bool,
+        expected: int | None,
+        needle: str | None = None,
+    ) -> AsyncGenerator[list[Listed], None]:
+        """`walk`, as it reads. With a needle, it may leave out sessions that do not hold it."""
         seen: set[str] = set()
         reached = after
-        async with aclosing(self._candidates(filters, after, recent, expected)) as pages:
+        async with aclosing(self.candidates(filters, after, recent, expected, needle)) as pages:
             async for ids in pages:
-                async for listed in self.fitting(filters, [id_ for id_ in ids if id_ not in seen]):
-                    info, place = listed
+                unseen = [id_ for id_ in dict.fromkeys(ids) if id_ not in seen]
+                seen.update(unseen if recent else ())
+                page = []
+                async for found in listing.look_at(self.journals, unseen):
+                    place = Place(found.session_id, found.head.written_at)
                     if after and place.key(recent) <= after.key(recent):
                         continue
-                    if recent:
-                        seen.add(info.id)
                     # One that was written just now must not take the listing back to its top.
                     if reached is None or place.key(recent) > reached.key(recent):
                         reached = place
-                    yield Listed(info, reached)
+                    if info := await self.info_if_fitting(filters, found):
+                        page.append(Listed(info, reached))
+                yield page
 
-    async def fitting(
-        self, filters: Filters, session_ids: Sequence[str]
-    ) -> AsyncGenerator[Listed, None]:
-        async for found in listing.look_at(self.journals, session_ids):
-            if filters.admit(found.session_id, found.state):
-                info = await listing.info_of(self.journals, found)
-                if not filters.states or info.state in filters.states:
-                    yield Listed(info, Place(info.id, found.head.written_at))
+    async def info_if_fitting(self, filters: Filters, found: listing.Found) -> SessionInfo | None:
+        if not filters.admit(found.session_id, found.state):
+            return None
+        info = await listing.info_of(self.journals, found)
+        return info if not filters.states or info.state in filters.states else None
 
     async def gates(
         self, session_id: str | None, owner: str | None, after: str | None, expected: int | None
@@ -92,7 +107,7 @@ class Finder:
         """The open gates of each session that has any, in the order of their ids."""
         filters, by_name = Filters(owner, states=frozenset(["waiting"])), session_id is not None
         if owner is not None and not by_name:
-            pages = self._candidates(filters, Place(after) if after else None, False, expected)
+            pages = self.candidates(filters, Place(after) if after else None, False, expected)
         else:
             pages = self._unsettled(session_id, after)
         async with aclosing(pages):
@@ -116,24 +131,38 @@ class Finder:
         ids = await self.journals.reader.unsettled_ids() if only is None else [only]
         yield [session_id for session_id in ids if session_id > (after or "")]
 
-    async def _candidates(
-        self, filters: Filters, after: Place | None, recent: bool, expected: int | None
+    async def candidates(
+        self,
+        filters: Filters,
+        after: Place | None,
+        recent: bool,
+        expected: int | None,
+        needle: str | None = None,
     ) -> catalog.IdPages:
-        index = self.journals.reader.index
-        if index is not None and filters != EVERYTHING:
+        """The ids of all sessions that may fit and hold the needle. By time, some come twice."""
+        index, prefix = self.journals.reader.index, filters.prefix
+        # Every store has its sessions by id and by time, and so a prefix's by id.
+        is_plain = needle is None and filters == Filters(prefix="" if recent else prefix)
+        if index is not None and not is_plain:
             try:
-                await self.indexer.catch_up(text=False)
-                pages = catalog.place_pages(index, filters.selection, after, recent, expected)
-                async for places in pages:
+                await self.indexer.catch_up(text=needle is not None)
+                async for places in catalog.candidate_pages(
+                    index, filters.selection, needle, after, recent, expected
+                ):
                     after = places[-1]
-                    yield [place.session_id for place in places]
+                    yield [id_ for id_, _ in places if id_.startswith(prefix)]
                 return
             except IndexUnusableError as error:
                 self.indexer.report(error)
-        async for ids in self.every_id(after, recent, expected):
-            yield [session_id for session_id in ids if session_id.startswith(filters.prefix)]
+        if prefix and not recent and (after is None or after.session_id < prefix):
+            yield [prefix]
+            after = Place(prefix)
+        async for ids in self._every_id(after, recent, expected):
+            yield [id_ for id_ in ids if id_.startswith(prefix)]
+            if not recent and not ids[-1].startswith(prefix):
+                return
 
-    async def every_id(
+    async def _every_id(
         self, after: Place | None, recent: bool, expected: int | None
     ) -> catalog.IdPages:
         """The ids after a place, without an index. By time, some before it may come too."""

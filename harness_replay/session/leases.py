@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from harness_replay import _tasks
 from harness_replay.errors import (
@@ -32,8 +33,9 @@ def _may_need_a_worker(state: SessionState) -> bool:
 class Leases:
     """The sessions that one harness writes."""
 
-    def __init__(self, journals: Journals) -> None:
+    def __init__(self, journals: Journals, on_close: Callable[[], None]) -> None:
         self._journals = journals
+        self._on_close = on_close
         self._orphans = Orphans(self._recover)
         self.router = Router(journals, self._orphans.notice)
         self.notices = Notices(journals.reader.relay)
@@ -141,6 +143,7 @@ class Leases:
 
     def _forget(self, session: Session) -> None:
         self._unclosed.discard(session)
+        self._on_close()
         if self._current.get(session.id) is session:
             del self._current[session.id]
         if _may_need_a_worker(controller_of(session).state):

@@ -8,8 +8,10 @@ from typing import TypeVar, TypeVarTuple
 import aiofiles
 
 from harness_replay.backends.files import catalog, deleting, disk, inbox, lines
+from harness_replay.backends.files.changes import JournalChanges
 from harness_replay.backends.files.damage_notes import DamageNotes
 from harness_replay.backends.files.id_index import IdIndex, slot_of
+from harness_replay.backends.files.index_file import IndexFile
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import Layout, SessionFiles
 from harness_replay.backends.files.lease import (
@@ -22,6 +24,7 @@ from harness_replay.backends.files.relay import SocketRelay
 from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail
 from harness_replay.backends.files.staging import FileStaging, begin_staging
 from harness_replay.backends.files.threads import Threads
+from harness_replay.backends.sqlite_index.index import SqliteIndex
 from harness_replay.errors import JournalTruncatedError, LeaseHeldError, ReplayError, StoreError
 from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
 from harness_replay.journal.damage import note_damage
@@ -81,7 +84,6 @@ def _was_truncated(files: SessionFiles) -> bool:
 
 class FileBackend:
     dialect = NATIVE
-    index = None
 
     def __init__(self, threads: Threads, layout: Layout, *, read_only: bool) -> None:
         self._threads = threads
@@ -96,6 +98,8 @@ class FileBackend:
         self._leases: dict[str, FileLease] = {}
         self._acquiring: set[str] = set()
         self._lock_was_tried = False
+        self._changes = JournalChanges(layout)
+        self.index = SqliteIndex(IndexFile(threads, layout), self._changes)
         self.relay = SocketRelay(threads, layout.root)
 
     def _files(self, session_id: str) -> SessionFiles:
@@ -206,7 +210,12 @@ class FileBackend:
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         if session_id in self._leases:
             raise LeaseHeldError.naming(session_id)
-        return await self._run(deleting.delete_session, self._files(session_id), if_version)
+        return await self._run(self._delete, self._files(session_id), if_version)
+
+    def _delete(self, files: SessionFiles, if_version: object) -> bool:
+        deleted = deleting.delete_session(files, if_version)
+        self.index.drop([files.session_id])
+        return deleted
 
     async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
         return await self._run(deleting.deleted_ids, self._layout, after, limit)
@@ -231,5 +240,6 @@ class FileBackend:
         try:
             await self.relay.aclose()
         finally:
+            self._changes.close()
             self._threads.close()
             self._blob_readers.shutdown(wait=False)

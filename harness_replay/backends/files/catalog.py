@@ -55,14 +55,14 @@ def id_in_header(path: str, name: str) -> str | None:
     return found[0].session if found and file_name(found[0].session) == name else None
 
 
-def _id_of(layout: Layout, name: str) -> str | None:
+def id_of(layout: Layout, name: str) -> str | None:
     if HASHED_MARK not in name:
         return id_from_name(name)
     return id_in_header(f"{layout.sessions}/{name}{JOURNAL_SUFFIX}", name)
 
 
 def _ids_by_name(layout: Layout, names: Iterable[str]) -> dict[str, str]:
-    return {name: found for name in names if (found := _id_of(layout, name)) is not None}
+    return {name: found for name in names if (found := id_of(layout, name)) is not None}
 
 
 def _written_at(path: str) -> int:

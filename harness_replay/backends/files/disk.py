@@ -118,6 +118,15 @@ def _try_lock(fd: int, mode: int) -> bool:
     return True
 
 
+def try_lock(fd: int, *, exclusive: bool) -> bool:
+    return _try_lock(fd, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+
+
+def unlock(fd: int) -> None:
+    """Closing would not do: a child that was forked meanwhile shares the lock."""
+    fcntl.flock(fd, fcntl.LOCK_UN)
+
+
 @contextlib.contextmanager
 def probe(fd: int) -> Iterator[bool]:
     """Yields whether a writer holds the file. If none does, none can start meanwhile."""

@@ -11,6 +11,7 @@ from harness_replay.backends.postgres.address import Address, read_address
 from harness_replay.backends.postgres.appends import Fence
 from harness_replay.backends.postgres.database import DURABLY, Database
 from harness_replay.backends.postgres.garbage import collect_garbage
+from harness_replay.backends.postgres.index import PostgresIndex
 from harness_replay.backends.postgres.lease import (
     HELD,
     KEEP_CHECKPOINT,
@@ -141,10 +142,10 @@ RETURNING journal
 
 class PostgresBackend:
     dialect = NATIVE
-    index = None
 
-    def __init__(self, database: Database, limits: Limits) -> None:
+    def __init__(self, database: Database, limits: Limits, index: PostgresIndex) -> None:
         self._database = database
+        self.index = index
         self._leases = Leases(database, limits.lease_seconds)
         self.relay = PostgresRelay(database)
 
@@ -172,13 +173,16 @@ class PostgresBackend:
             listen_address = await asyncio.to_thread(read_address, url)
         schema = checked_schema_name(schema)
         database = Database(source, schema, limits.outage_seconds, listen_address)
+        index = PostgresIndex(database, read_only=read_only)
         try:
             await database.open(read_only=read_only)
             await prepare_schema(database, read_only=read_only)
+            if not read_only:
+                await index.migration.run()
         except BaseException:
             await _tasks.result_of(_tasks.start(database.aclose()))
             raise
-        return cls(database, limits)
+        return cls(database, limits, index)
 
     async def aclose(self) -> None:
         await self._leases.aclose()

@@ -245,6 +245,16 @@ class Database:
         seconds = max(self.attempt_seconds, self.outage_seconds / 3)  # No longer attempt follows.
         await self._run(lambda c: c.execute(sql), seconds)
 
+    async def script(self, script: str) -> None:
+        """`run_script` until it is answered, for a script that is safe to repeat."""
+        retries = Retries(self.outage_seconds)
+        while True:
+            try:
+                return await self.run_script(script)
+            except DatabaseError as error:
+                if not error.transient or not await retries.pause():
+                    raise
+
     def sql(self, statement: str) -> str:
         return statement.replace("$schema", f'"{self.schema}"')
 

@@ -1,6 +1,7 @@
 """Freeing the rows of deleted sessions and of abandoned imports, a little at a time."""
 
 from harness_replay.backends.postgres.database import Database
+from harness_replay.backends.postgres.index import drop_entries
 from harness_replay.backends.postgres.lease import HELD
 from harness_replay.limits import MAX_SEQ
 
@@ -55,6 +56,7 @@ UPDATE $schema.sessions SET state = 'deleted' WHERE journal = $1 AND id IS NOT N
 async def collect_garbage(database: Database) -> None:
     """Also finishes what a killed process began. Safe for several to run at once."""
     for (journal,) in await database.fetch(_CLAIM, uptime=True):
+        await drop_entries(database, [journal])
         top = MAX_SEQ
         while freed := await database.fetch(_FREE_RECORDS, journal, top):
             top = freed[0][0] - 1

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable
 from urllib.parse import unquote
 
-from harness_replay.backends.postgres.database import DURABLY, Database, DatabaseError, Retries
+from harness_replay.backends.postgres.database import DURABLY, Database, DatabaseError
 from harness_replay.errors import StoreError
 
 VERSION = 1
@@ -147,18 +147,21 @@ async def _has_tables(database: Database) -> bool:
     return True
 
 
+def creation_lock(database: Database) -> int:
+    """The advisory lock under which a schema's tables are made."""
+    return zlib.crc32(f"harness_replay:{database.schema}".encode())
+
+
 async def _create(database: Database) -> None:
-    lock = zlib.crc32(f"harness_replay:{database.schema}".encode())
-    retries = Retries(database.outage_seconds)
-    while True:
-        try:
-            return await database.run_script(_CREATE.format(lock=lock, name=f"'{database.schema}'"))
-        except DatabaseError as error:
-            if not error.transient or not await retries.pause():
-                raise StoreError(
-                    f"cannot create the tables of schema {database.schema!r} in {error}; "
-                    "connect once as a role that may, to a schema of its own"
-                ) from None
+    try:
+        await database.script(
+            _CREATE.format(lock=creation_lock(database), name=f"'{database.schema}'")
+        )
+    except DatabaseError as error:
+        raise StoreError(
+            f"cannot create the tables of schema {database.schema!r} in {error}; "
+            "connect once as a role that may, to a schema of its own"
+        ) from None
 
 
 def id_key(journal: int, record_id: str) -> bytes:

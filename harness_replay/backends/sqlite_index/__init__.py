@@ -1,0 +1,1 @@
+"""The index of a directory or of a store in memory, kept in SQLite."""
