@@ -155,6 +155,10 @@ class SessionNotFoundError(HarnessError):
     """An operation named a session that the store does not have."""
 
 
+class SeqOutOfRangeError(HarnessError, ValueError):
+    """The session ends before the seq that was asked for."""
+
+
 class FollowUnsupportedError(HarnessError):
     """A cursor was asked to follow; `Harness.watch` does that."""
 

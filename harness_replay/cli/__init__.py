@@ -29,6 +29,7 @@ for _command in (
     work.send,
     work.retry,
     serve.serve,
+    operations.fork,
     operations.copy,
     operations.export,
     operations.import_,

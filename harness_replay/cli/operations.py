@@ -1,4 +1,4 @@
-"""`copy`, `export`, `import`, `rm`, `prune` and `salvage`."""
+"""`fork`, `copy`, `export`, `import`, `rm`, `prune` and `salvage`."""
 
 import re
 import sys
@@ -24,6 +24,7 @@ from harness_replay.cli.common import (
 from harness_replay.cli.lines import moment
 from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError, StoreError
 from harness_replay.harness import journals_of
+from harness_replay.limits import MAX_SEQ
 from harness_replay.operations.importing import check_header
 from harness_replay.operations.progress import Progress
 from harness_replay.operations.source import native_backend
@@ -72,6 +73,62 @@ def _report_failures(failed: dict[str, HarnessError], verb: str, *, as_json: boo
         if as_json or len(failed) == 1:
             raise first
         raise click.ClickException(f"{len(failed):,} sessions could not be {verb}")
+
+
+def _refuse_a_store_as_id(new_session: str | None, to: str | None) -> None:
+    if to is None and new_session is not None and _LIKE_A_STORE.search(new_session):
+        raise click.UsageError("NEW_SESSION looks like a store; name another store with --to.")
+
+
+_to_option = click.option(
+    "--to", metavar="STORE", callback=_lasting, help="Write to this store, and only read the first."
+)
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@click.argument("new_session")
+@click.option(
+    "--at",
+    "--at-seq",
+    "at_seq",
+    type=click.IntRange(0, MAX_SEQ),
+    metavar="SEQ",
+    help="The last record to keep, as `show` numbers them. By default, all are kept.",
+)
+@_to_option
+@json_option
+@run_async
+async def fork(
+    store: str, session: str, new_session: str, at_seq: int | None, to: str | None, as_json: bool
+) -> None:
+    """Make a new session of another's records up to SEQ, to try another way from there.
+
+    The original is never touched. An approval that had not been used by SEQ is asked again.
+    """
+    _refuse_a_store_as_id(new_session, to)
+    session_id_text(new_session)
+    async with open_store(store, session) as origin:
+        native_backend(journals_of(origin))
+        async with open_store(to or store, create=True) as destination:
+            with _progress("Forking") as progress:
+                result = await operations.fork_session(
+                    origin,
+                    session,
+                    new_session,
+                    at_seq=at_seq,
+                    target=destination,
+                    progress=progress,
+                )
+    if as_json:
+        print_json(result)
+        return
+    say(f"forked {session} at seq {result.seq} as session {result.session_id}")
+    for turn_id in result.paused_turns:
+        say(f"paused  turn {turn_id}: resume it, or send another prompt")
+    for gate_id in result.open_gates:
+        say(f"open    gate {gate_id}")
 
 
 @click.command()
@@ -235,9 +292,7 @@ async def prune(
 @click.argument("store")
 @click.argument("session")
 @click.argument("new_session", required=False)
-@click.option(
-    "--to", metavar="STORE", callback=_lasting, help="Write to this store, and only read the first."
-)
+@_to_option
 @json_option
 @run_async
 async def salvage(
@@ -247,8 +302,7 @@ async def salvage(
 
     The original is never touched. NEW_SESSION is SESSION-salvaged by default.
     """
-    if to is None and new_session is not None and _LIKE_A_STORE.search(new_session):
-        raise click.UsageError("NEW_SESSION looks like a store; name another store with --to.")
+    _refuse_a_store_as_id(new_session, to)
     new_id = session_id_text(f"{session}-salvaged" if new_session is None else new_session)
     async with open_store(store, session) as origin:
         native_backend(journals_of(origin))

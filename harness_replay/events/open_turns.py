@@ -52,6 +52,11 @@ class OpenTurn(msgspec.Struct, kw_only=True):
     resumed_at: datetime | None = None
 
     @property
+    def is_forked(self) -> bool:
+        """It was open at a fork's cut. It waits to be resumed, and gives way to a new prompt."""
+        return self.pause_reason == "forked"
+
+    @property
     def outlives_its_code(self) -> bool:
         """Whether it is paused, and not ended, when its code goes away."""
         return self.resumable or self.gated or self.paused
@@ -154,9 +159,8 @@ class OpenTurns(msgspec.Struct, kw_only=True):
     def next_in_queue(self) -> QueuedTurn | None:
         """The oldest prompt, if its loop is free."""
         queued = next(iter(self.queue.values()), None)
-        if queued is None or any(turn.loop_id == queued.loop_id for turn in self.turns.values()):
-            return None
-        return queued
+        busy_loops = (turn.loop_id for turn in self.turns.values() if not turn.is_forked)
+        return None if queued is None or queued.loop_id in busy_loops else queued
 
     @property
     def idle(self) -> bool:
@@ -165,7 +169,7 @@ class OpenTurns(msgspec.Struct, kw_only=True):
     @property
     def at_rest(self) -> bool:
         """Whether nothing can go on until a gate closes or a prompt comes."""
-        waiting = all(turn.paused and self.gates_under(turn.id) for turn in self.roots())
+        waiting = all(t.is_forked or (t.paused and self.gates_under(t.id)) for t in self.roots())
         return waiting and self.next_in_queue() is None
 
     @property

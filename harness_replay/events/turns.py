@@ -193,6 +193,7 @@ class TurnMachine:
         self._latest_in_loop: dict[str | None, TurnNode] = {}
         self._calls: defaultdict[str | None, LoopCalls] = defaultdict(LoopCalls)
         self._calls_by_key: dict[tuple[str | None, str], CallNode] = {}
+        self._calls_by_gate_key: dict[tuple[str | None, str], CallNode] = {}
         # By event id, the events with messages that are not retracted.
         self._added: dict[str, tuple[TurnNode, Event, list[MessageAdded]]] = {}
         # Counts replies, so that calls which were asked for together can be told from later ones.
@@ -467,8 +468,12 @@ class TurnMachine:
     def _gate_opened(self, node: TurnNode | None, gate: ev.Gate) -> None:
         call = None
         if node is not None and gate.tool_call_id is not None:
-            call = self._calls[node.turn.loop_id].for_gate(gate.tool_call_id, node.keys_of)
+            # A question that is asked again is about the same call, even where ids repeat.
+            call = self._calls_by_gate_key.get((node.keys_of, gate.key))
+            if call is None or call.call.id != gate.tool_call_id or call.call.result is not None:
+                call = self._calls[node.turn.loop_id].for_gate(gate.tool_call_id, node.keys_of)
             call = self.gated_calls[gate.id] = call or self._new_call(node, gate.tool_call_id, "")
+            self._calls_by_gate_key[node.keys_of, gate.key] = call
             call.call.gate, call.call.answer = gate, None
             call.open_gates.add(gate.id)
             self._fire(node, call, "gate opened")

@@ -8,12 +8,14 @@ from harness_replay.operations.deleting import (
     prune_sessions,
 )
 from harness_replay.operations.exporting import export_session
+from harness_replay.operations.forking import ForkResult, fork_session
 from harness_replay.operations.importing import import_session
 from harness_replay.operations.salvaging import Hole, SalvageReport, salvage_session
 
 __all__ = [
     "CopyReport",
     "CopyResult",
+    "ForkResult",
     "Hole",
     "PruneReport",
     "PruneResult",
@@ -22,6 +24,7 @@ __all__ = [
     "copy_store",
     "delete_session",
     "export_session",
+    "fork_session",
     "import_session",
     "prune_sessions",
     "salvage_session",

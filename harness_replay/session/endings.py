@@ -29,18 +29,22 @@ def expire_gates(state: SessionState, at: datetime) -> list[Event]:
     return [gate_closed(gate, "expired") for gate in state.overdue_gates(at)]
 
 
+def tools_cut_off(turn: OpenTurn) -> list[Event]:
+    return [
+        ev.ToolFinished(
+            loop_id=turn.loop_id, turn_id=turn.id, key=key, tool_call_id=call, outcome="unknown"
+        )
+        for key, call in turn.running_tools.items()
+    ]
+
+
 def _wind_up(state: SessionState, turn_id: str, last: Callable[[OpenTurn], Event]) -> list[Event]:
     events: list[Event] = []
     for turn in state.family(turn_id):
         final = last(turn)
         if isinstance(final, ev.TurnPaused) and turn.paused:
             continue
-        events += (
-            ev.ToolFinished(
-                loop_id=turn.loop_id, turn_id=turn.id, key=key, tool_call_id=call, outcome="unknown"
-            )
-            for key, call in turn.running_tools.items()
-        )
+        events += tools_cut_off(turn)
         if not isinstance(final, ev.TurnPaused):
             asked = isinstance(final, ev.TurnInterrupted) and final.reason == "interrupted"
             reason: ev.Resolution = "interrupted" if asked else "abandoned"

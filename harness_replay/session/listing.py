@@ -172,5 +172,6 @@ async def list_resumable(journals: Journals, session_id: str | None) -> list[Res
         for turn in found.state.roots()
         # Recovery will pause such a turn if its writer has died.
         if turn.paused or (turn.outlives_its_code and not found.head.held)
+        if not turn.is_forked
         if all(is_overdue(gate, at) for gate in found.state.gates_under(turn.id))
     ]

@@ -75,7 +75,7 @@ async def keys_owner(control: Controller, turn_id: str) -> str:
     return (await _required_start(control, turn_id)).keys_of or turn_id
 
 
-def _clear_the_loop(control: Controller, loop_id: str, *, abandon: bool) -> list[Event]:
+def _clear_the_loop(control: Controller, loop_id: str | None, *, abandon: bool) -> list[Event]:
     events: list[Event] = []
     for turn in control.state.turns.values():
         if turn.loop_id != loop_id:
@@ -85,7 +85,7 @@ def _clear_the_loop(control: Controller, loop_id: str, *, abandon: bool) -> list
                 f"loop {loop_id!r} is running turn {turn.id!r}; wait for it, or interrupt it",
                 session_id=control.session_id,
             )
-        if not abandon:
+        if not (abandon or turn.is_forked):
             raise TurnPausedError(
                 f"turn {turn.id!r} is paused; go on with session.resume(), or pass abandon=True",
                 session_id=control.session_id,
@@ -135,9 +135,11 @@ async def queued_turn(control: Controller, turn_id: str, resumable: bool) -> Sta
             f"turn {turn_id!r} is not next in the queue", session_id=session_id
         )
     origin = Origin(queued.by, context, queued.agent)
-    return await _first_start(
+    start = await _first_start(
         control, turn_id, queued.loop_id, queued.message, queued.retry_of, origin, resumable
     )
+    cleared = _clear_the_loop(control, queued.loop_id, abandon=False)
+    return start._replace(events=[*cleared, *start.events])
 
 
 async def _first_start(
@@ -204,9 +206,9 @@ async def subagent_turn(
     )
     known = await find_start(control, turn_id)
     if known is None:
-        _clear_the_loop(control, loop.loop_id or "", abandon=False)
+        cleared = _clear_the_loop(control, loop.loop_id or "", abandon=False)
         place = Place(loop.loop_id, turn_id, turn_id)
-        return Start(place, started.message, resumed=False, events=[loop, started])
+        return Start(place, started.message, resumed=False, events=[*cleared, loop, started])
     if known.message != started.message:
         raise IdempotencyCollisionError(
             "this key belongs to a sub-agent with another prompt; give this one a new key",

@@ -35,6 +35,13 @@ OUTCOME_TOPIC = "tool.outcome"
 FindNote = Callable[[str], Awaitable[ev.InternalNote | None]]
 
 
+def is_repeatable(event: Event) -> bool:
+    """Whether this is the note of the arguments of a tool that may be called again."""
+    if type(event) is not ev.InternalNote or event.topic != ARGUMENTS_TOPIC:
+        return False
+    return isinstance(event.data, dict) and "repeatable" in event.data
+
+
 class ToolOutcome(msgspec.Struct):
     """With `unstored`, the tool finished, and `error` says why its result is not here."""
 
@@ -194,6 +201,7 @@ class ToolWork(KeyedWork[Any]):
                 "key": self.key,
                 "tool_call_id": started.tool_call_id,
                 "arguments": self.arguments,
+                **({"repeatable": True} if self.policy == "repeatable" else {}),
             },
         )
 

@@ -42,9 +42,7 @@ class Chooser:
         ours = [turn for turn in state.roots() if self._is_ours(session_id, turn)]
         if not all(turn.paused for turn in ours):
             return Choice("recover")
-        choices = [
-            self._for_paused(state, turn, at) for turn in ours if turn.pause_reason != "forked"
-        ]
+        choices = [self._for_paused(state, turn, at) for turn in ours if not turn.is_forked]
         if (queued := state.next_in_queue()) and self._is_ours(session_id, queued):
             choices.append(Choice("start", queued.id))
         return min(filter(None, choices), key=lambda choice: choice.delay, default=None)
