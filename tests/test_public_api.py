@@ -24,7 +24,7 @@ MODULES = [
     "harness_replay.integrations.pydantic_ai",
     "harness_replay.operations",
     "harness_replay.seam",
-    "harness_replay.seam.checks",
+    "harness_replay.testing.checks",
     "harness_replay.testing",
     "harness_replay.web",
 ]

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import harness_replay as hr
-from harness_replay.seam.checks import CHECKS
+from harness_replay.testing.checks import CHECKS
 
 
 def plain_loop(fault=None):

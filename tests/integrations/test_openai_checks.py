@@ -9,7 +9,7 @@ from openai.types.responses import ResponseReasoningItem
 
 import harness_replay as hr
 from harness_replay.integrations.openai_agents import run
-from harness_replay.seam.checks import CHECKS
+from harness_replay.testing.checks import CHECKS
 
 
 def as_messages(items):

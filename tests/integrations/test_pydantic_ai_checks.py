@@ -9,7 +9,7 @@ from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, Functi
 
 import harness_replay as hr
 from harness_replay.integrations.pydantic_ai import Journal
-from harness_replay.seam.checks import CHECKS
+from harness_replay.testing.checks import CHECKS
 
 
 def as_block(part):

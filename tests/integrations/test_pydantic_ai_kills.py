@@ -30,6 +30,14 @@ def tool(inside, name, **options):
     return Tool(body, name=name, sequential=True, **options)
 
 
+def function_of(agent, repeatable):
+    async def run(turn):
+        await agent.run(capabilities=[Journal(turn, repeatable={repeatable})])
+
+    run.pauses = True
+    return run
+
+
 def three_replies(inside):
     agent = Agent(
         scripted(inside, "model", [["lookup", "search"], ["refund"], []]),
@@ -40,7 +48,7 @@ def three_replies(inside):
             tool(inside, "refund", requires_approval=True),
         ],
     )
-    return lambda turn: agent.run(capabilities=[Journal(turn, repeatable={"lookup"})])
+    return function_of(agent, "lookup")
 
 
 def delegating(inside):
@@ -52,7 +60,7 @@ def delegating(inside):
             return str((await child.run(capabilities=[Journal(billing)])).output)
 
     agent = Agent(scripted(inside, "parent", [["delegate"], []]), tools=[delegate])
-    return lambda turn: agent.run(capabilities=[Journal(turn, repeatable={"delegate"})])
+    return function_of(agent, "delegate")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import harness_replay as hr
 from harness_replay.operations import export_session
-from tests.integrations.shops import SHOPS, approve_all, next_gate
+from tests.integrations.shops import SHOPS, approve_all
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -33,7 +33,9 @@ async def write(framework, path):
                 run = asyncio.create_task(
                     shop.run(session, ["please lookup:2 refund:3 now"], wait=True)
                 )
-                await next_gate(live)
+                async for event, _ in live:
+                    if isinstance(event, hr.ToolFinished):
+                        break
                 run.cancel()
                 await asyncio.wait([run])
         await export_session(harness, "chat", path)

@@ -7,7 +7,8 @@
 
     await check_kills(shared_target, tmp_path, make_agent, once={"refund"})
 
-Each kill has a session and a process of its own. Every gate is approved.
+Each kill has a session and a process of its own. Every gate is approved. Set `agent.pauses` on
+an agent that leaves its turn at a gate: an answer that came sooner would save it some commits.
 """
 
 import asyncio
@@ -170,7 +171,10 @@ async def _work(target, agent, sessions):
         await agent(turn)
 
     async def approve(session_id):
-        while (await harness.wait(session_id, TURN)).status in ("running", "paused"):
+        while (status := (await harness.wait(session_id, TURN)).status) in ("running", "paused"):
+            if status == "running" and getattr(agent, "pauses", False):
+                await asyncio.sleep(0.01)  # `wait` is over as soon as the gate is open.
+                continue
             for gate in await harness.open_gates(session_id):
                 await harness.answer(session_id, gate.id, "approve")
 

@@ -31,6 +31,7 @@ async def upgraded_notes(conversation: Conversation) -> dict[int, list[Note]]:
     # By the id of each turn's start, the history before it. The old notes went back to that.
     before: dict[str, list[StoredMessage]] = {}
     shown_by: str | None = None
+    turns: set[str | None] = set()
     for entry in reversed(entries):
         event = entry.event
         if isinstance(event, TurnStarted):
@@ -45,7 +46,9 @@ async def upgraded_notes(conversation: Conversation) -> dict[int, list[Note]]:
         elif isinstance(entry.note, OldHistoryNote):
             try:
                 old, history = history, _applied(history, entry.note.messages, entry.seq)
-                upgraded[entry.seq] = _notes(entry.note, old, history, shown_by)
+                is_first = event.turn_id not in turns
+                upgraded[entry.seq] = _notes(entry.note, old, history, shown_by, is_first)
+                turns.add(event.turn_id)
             except ValueError as error:
                 raise _unreadable(entry, error) from error
     return upgraded
@@ -70,13 +73,17 @@ def _applied(old: list[StoredMessage], pieces: ListDiff, seq: int) -> list[Store
 
 
 def _notes(
-    note: OldHistoryNote, old: list[StoredMessage], new: list[StoredMessage], shown_by: str | None
+    note: OldHistoryNote,
+    old: list[StoredMessage],
+    new: list[StoredMessage],
+    shown_by: str | None,
+    is_first_of_turn: bool,
 ) -> list[Note]:
     last, notes = note.messages[-1] if note.messages else None, list[Note]()
     # A note added one message at the end. If it dropped the last one, it only replaced that.
     if note.calls is not None and isinstance(last, str) and _is_response(last):
         notes.append(ReplyNote(message=new[-1], calls=note.calls, shown_by=shown_by))
-    elif isinstance(last, str) and (not old or old[-1] in new[-3:]):
+    elif isinstance(last, str) and (is_first_of_turn or not old or old[-1] in new[-3:]):
         notes.append(MessagesNote(messages=new[-1:], shown_by=shown_by))
     earlier = new[:-1] if notes else new
     if not old and earlier:  # A history that was taken over, which no event shows.

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 
 from harness_replay.events import types as ev
 from harness_replay.events.messages import Message
-from harness_replay.seam.checks.script import REFUSED_PROMPT, SPEECHLESS_PROMPT, Script
-from harness_replay.seam.checks.trial import Run, Trial, expect
 from harness_replay.session.turn import Turn
 from harness_replay.testing import DivergenceError, Recording
+from harness_replay.testing.checks.script import REFUSED_PROMPT, SPEECHLESS_PROMPT, Script
+from harness_replay.testing.checks.trial import Run, Trial, expect
 
 _APPROVE: dict[str, object] = {"action": "approve"}
 

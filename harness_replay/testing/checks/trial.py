@@ -8,9 +8,9 @@ from typing import Any
 from harness_replay.events import types as ev
 from harness_replay.events.turns import TranscriptTurn
 from harness_replay.harness import Harness, connect
-from harness_replay.seam.checks.script import Script
 from harness_replay.session.session import Session
 from harness_replay.session.turn import Turn
+from harness_replay.testing.checks.script import Script
 
 Run = Callable[[Turn, Script], Awaitable[object]]
 

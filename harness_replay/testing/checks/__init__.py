@@ -4,7 +4,7 @@ Write `async def run(turn, script)`, which runs your framework in that turn with
 tools of a `Script`. Then await each function of `CHECKS` with it.
 """
 
-from harness_replay.seam.checks.promises import CHECKS
-from harness_replay.seam.checks.script import Script
+from harness_replay.testing.checks.promises import CHECKS
+from harness_replay.testing.checks.script import Script
 
 __all__ = ["CHECKS", "Script"]
