@@ -140,9 +140,7 @@ class Courier:
         journals, request_id, posted = self._journals, new_id(), None
         pauses = _tasks.pauses(journals.limits.request_seconds)
         try:
-            while await self._is_pending(session_id, request, state):
-                if await self._apply_here(session_id, request):
-                    return
+            while not await self._apply_here(session_id, request):
                 if posted is None:
                     message = msgspec.json.encode(request)
                     posted = _tasks.start(journals.backend.post(session_id, request_id, message))
@@ -156,6 +154,8 @@ class Courier:
                     )
                 await asyncio.sleep(pause)
                 await state.catch_up(journals, session_id)
+                if not await self._is_pending(session_id, request, state):
+                    return
         finally:
             if posted is not None:
                 await _tasks.result_of(_tasks.start(self._withdraw(session_id, request_id, posted)))

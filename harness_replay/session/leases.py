@@ -14,7 +14,7 @@ from harness_replay.errors import (
 )
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder, to_json
-from harness_replay.journal.state import SessionState, load_state
+from harness_replay.journal.state import SessionState, checkpointed_state, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.notices import Notices
 from harness_replay.live.router import Router
@@ -121,7 +121,9 @@ class Leases:
             if lease is None:
                 return None
             try:
-                state = await load_state(journals, session_id)
+                state = await checkpointed_state(journals, session_id)
+                if state.seq != lease.tip:
+                    await state.catch_up(journals, session_id)
                 if state.seq != lease.tip:
                     problem = f"session {session_id!r} changed while it was being opened"
                     raise transient_error(problem, session_id, min(state.seq, lease.tip) + 1)

@@ -63,12 +63,11 @@ async def is_known(journals: Journals, session_id: str, turn_id: str) -> bool:
 
 async def find_beginning(journals: Journals, session_id: str, turn_id: str) -> Beginning | None:
     """A turn's first event. It needs no lease, so it works while any worker runs the turn."""
-    for event_id in _first_ids(turn_id):
-        found = await journals.find(session_id, event_id)
-        event = found.record.event if found and isinstance(found.record, EventRecord) else None
-        if found and isinstance(event, (ev.TurnQueued, ev.TurnStarted)):
-            return Beginning(event, found.seq)
-    return None
+    if not (seqs := await journals.backend.find(session_id, _first_ids(turn_id))):
+        return None
+    record, seq = await journals.record_at(session_id, min(seqs.values()))
+    event = record.event if isinstance(record, EventRecord) else None
+    return Beginning(event, seq) if isinstance(event, (ev.TurnQueued, ev.TurnStarted)) else None
 
 
 def context_notes(turn_id: str, loop_id: str | None, context: dict[str, Any] | None) -> list[Event]:

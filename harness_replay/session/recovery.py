@@ -30,7 +30,8 @@ async def take_over(control: Controller, inbox: Inbox) -> None:
     log.info("session %r: lease taken, epoch %d at seq %d", session_id, state.epoch, state.seq)
     if not state.idle:
         inbox.check_inbox()
-        if inbox.task is not None:
+        # A queued prompt can as well be withdrawn a moment later, so its start does not wait.
+        if inbox.task is not None and (state.turns or state.gates):
             await _tasks.result_of(inbox.task)
 
 

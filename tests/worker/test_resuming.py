@@ -1,10 +1,12 @@
 """Stopping a worker, and going on with its turns."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
 import harness_replay as hr
+from harness_replay import operations
 from tests.worker.shop import WHOLE_REFUND, approve, statuses, texts, until
 
 
@@ -103,3 +105,12 @@ async def test_each_worker_takes_only_its_own_turns_and_the_order_holds(memory):
         await memory.wait("chat", last)
     assert ran == [("billing", "a"), ("plain", "b"), ("billing", "c")]
     assert await statuses(memory, "batch") == ["queued"]
+
+
+async def test_a_stored_session_with_a_paused_turn_and_a_queue_goes_on(memory, shop):
+    await operations.import_session(memory, Path(__file__).with_name("paused-and-queued.v1.jsonl"))
+    async with hr.Worker(memory, shop, name="shop"):
+        await approve(memory, "first")
+        await memory.wait("chat", "second")
+    assert shop.calls == ["refund", "model 2", "model 0"]
+    assert shop.seen == [("refund", "ada", {"tenant": 7}), ("hi", None, {"tenant": 8})]
