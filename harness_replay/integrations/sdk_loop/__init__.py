@@ -1,0 +1,1 @@
+"""What the integrations with providers' own SDKs share. A `Dialect` holds what differs."""
