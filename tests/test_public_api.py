@@ -20,6 +20,8 @@ PINNED = Path(__file__).with_name("public_api.txt")
 DOCS = Path(__file__).parent.parent / "docs"
 MODULES = [
     "harness_replay",
+    "harness_replay.integrations.anthropic",
+    "harness_replay.integrations.openai",
     "harness_replay.integrations.openai_agents",
     "harness_replay.integrations.pydantic_ai",
     "harness_replay.operations",

@@ -4,6 +4,7 @@ A framework calls its hooks from tasks of its own, and keeps messages in a form 
 names let an integration begin something in one hook and end it in another, and store that form.
 """
 
+from harness_replay.events.history import window
 from harness_replay.journal.encoding import mend_text
 from harness_replay.seam.approvals import (
     GateFunction,
@@ -18,7 +19,7 @@ from harness_replay.seam.calls import call_key, parse_arguments
 from harness_replay.seam.conversation import Conversation, HeldTurn, check_one_run, start_id
 from harness_replay.seam.history import History, HistoryEntry
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
-from harness_replay.seam.notes import Note, store_step
+from harness_replay.seam.notes import Note, has_step, store_step
 from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "call_key",
     "check_deadline",
     "check_one_run",
+    "has_step",
     "mend_text",
     "parse_arguments",
     "refusal",
@@ -45,4 +47,5 @@ __all__ = [
     "start_id",
     "store_step",
     "tool_call",
+    "window",
 ]

@@ -52,6 +52,13 @@ async def store_step(
         await turn.publish(*(note.event() for note in notes))
 
 
+def has_step(turn: Turn, key: str) -> bool:
+    """Whether a running turn, or an earlier attempt at it, has stored a step with this key."""
+    run = run_of(turn)
+    run.check_running()
+    return run.records.seq_of(keys.step(run.place.keys_of, keys.checked_key(key))) is not None
+
+
 class NoteReader:
     """Decodes one integration's notes, and refuses those of a later version of it."""
 

@@ -1,6 +1,6 @@
 """A journal for your own loop on the `anthropic` SDK."""
 
-from harness_replay.errors import MissingExtraError
+from harness_replay import MissingExtraError
 
 try:
     import anthropic  # noqa: F401

@@ -194,7 +194,9 @@ def _without_dropped_server_calls(messages: list[Item]) -> list[Item]:
 def _server_result(block: Item) -> hr.ToolResultBlock:
     """Only fields that are known to be readable, since others are encrypted."""
     content = block.get("content")
-    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    parts = (
+        [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    )
     lines, is_error = [content] if isinstance(content, str) else [], bool(block.get("is_error"))
     for part in [content] if isinstance(content, dict) else parts:
         is_error |= "error_code" in part

@@ -1,6 +1,6 @@
 """Journals for your own loop on the `openai` SDK, one for each of its two APIs."""
 
-from harness_replay.errors import MissingExtraError
+from harness_replay import MissingExtraError
 
 try:
     import openai  # noqa: F401

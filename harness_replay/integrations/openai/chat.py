@@ -124,7 +124,9 @@ class _Chat(Dialect):
 
     def from_public(self, message: hr.Message) -> list[Item]:
         content = self.content_of(message.blocks, media=message.role == "user")
-        calls = [self.call_from_public(b) for b in message.blocks if isinstance(b, hr.ToolCallBlock)]
+        calls = [
+            self.call_from_public(b) for b in message.blocks if isinstance(b, hr.ToolCallBlock)
+        ]
         fields = {"content": content, "tool_calls": calls}
         said = {name: value for name, value in fields.items() if value}
         return [{"role": message.role, **said}] if said else []

@@ -132,7 +132,9 @@ class _Responses(Dialect):
         if "arguments" in call:
             arguments = parse_arguments(call["arguments"])
         else:
-            given = (call.get(field) for field in ("input", "action", "queries", "code", "operation"))
+            given = (
+                call.get(field) for field in ("input", "action", "queries", "code", "operation")
+            )
             arguments = next((value for value in given if value is not None), None)
         return hr.ToolCallBlock(call.get("call_id") or call.get("id") or "", name, arguments)
 
@@ -152,7 +154,9 @@ class _Responses(Dialect):
         content = self.content_of(message.blocks, media=message.role == "user")
         if message.role == "assistant" and not isinstance(content, str):
             content = "\n".join(part["text"] for part in content)
-        calls = [self.call_from_public(b) for b in message.blocks if isinstance(b, hr.ToolCallBlock)]
+        calls = [
+            self.call_from_public(b) for b in message.blocks if isinstance(b, hr.ToolCallBlock)
+        ]
         return [{"role": message.role, "content": content}, *calls] if content else calls
 
     def call_from_public(self, block: hr.ToolCallBlock) -> Item:
@@ -173,7 +177,9 @@ class _Responses(Dialect):
 
     def joined(self, items: list[Item]) -> list[Item]:
         """The API refuses a call, such as a computer's, whose output was never added."""
-        answered = {item.get("call_id") for item in items if item.get("type", "").endswith("output")}
+        answered = {
+            item.get("call_id") for item in items if item.get("type", "").endswith("output")
+        }
         kept: list[Item] = []
         for item in items:
             call_id = item.get("call_id")

@@ -30,7 +30,7 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Progress:
-    """How far one run of a turn's code has come. Its keys are counted, so a later run finds them."""
+    """How far one run of a turn's code has come. Keys are counted, so a later run finds them."""
 
     keys: set[str] = field(default_factory=set)
     # The calls that replies have asked for and that nobody has run.

@@ -1,4 +1,4 @@
-"""The providers' content parts as the blocks that people see, and media as the providers want it."""
+"""The providers' content parts as blocks for people, and media as the providers want it."""
 
 import base64
 import binascii
@@ -26,7 +26,9 @@ def _block_of(part: dict[str, Any]) -> _Shown | None:
         case {"source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
             return decoded(kind, data, part.get("title"))
         case {"source": {"type": "text", "data": str(text)}}:
-            return hr.MediaBlock("text/plain", text.encode(errors="replace"), name=part.get("title"))
+            return hr.MediaBlock(
+                "text/plain", text.encode(errors="replace"), name=part.get("title")
+            )
         case {"type": "image", "source": {"url": str(url)}} | {"image_url": {"url": str(url)}}:
             return _at(url, "image/*")
         case {"image_url": str(url)}:

@@ -39,28 +39,33 @@ class Tools:
 
     async def run(self, key: str, call: Item, tool: Tool | None) -> Item:
         """Gives the result as the history has it."""
-        dialect, asked = self.dialect, self.dialect.call_block(call)
+        turn = self.turn
+        has_begun = seam.tool_call(turn, key) is not None
         try:
-            block = self._as_it_will_run(asked, call, tool)
+            block = self._as_it_will_run(self.dialect.call_block(call), call, tool)
         except _UnusableCallError as error:
-            if seam.tool_call(self.turn, key) is None:
+            if not has_begun:
                 return await self._store(key, call, str(error), is_error=True)
-            raise TypeError(f"{error} It fitted before the turn was resumed.") from None
+            raise TypeError(f"{error} The call fitted before the turn was resumed.") from None
+        if not has_begun and seam.has_step(turn, _result_key(key)):
+            # The model has been told that it was not run, so a deploy must not make it run.
+            return self.dialect.result(call, "Not run: the call did not fit.", is_error=True)
         # A question that was asked stands, even if a deploy has changed the rule.
-        if key in self.turn.gates or self._needs_approval(block):
-            [answer] = await seam.ask_all(
-                self.turn,
-                [seam.Question(key, block)],
-                wait=True,
-                gate=self.gate,
-                deadline=self.deadline,
-            ) or ()
+        if key in turn.gates or (not has_begun and self._needs_approval(block)):
+            question = seam.Question(key, block)
+            answers = await seam.ask_all(
+                turn, [question], wait=True, gate=self.gate, deadline=self.deadline
+            )
+            assert answers is not None
+            [answer] = answers
             if not answer.approved:
                 return self._as_known(key, call)
             if answer.arguments is not None:
                 block = msgspec.structs.replace(block, arguments=answer.arguments)
         content = await self._content(key, block, tool)
-        return self._as_known(key, call) if content is None else await self._store(key, call, content)
+        return (
+            self._as_known(key, call) if content is None else await self._store(key, call, content)
+        )
 
     def _needs_approval(self, call: hr.ToolCallBlock) -> bool:
         return self.approve(call) if callable(self.approve) else call.name in self.approve
@@ -137,7 +142,7 @@ class Tools:
         shown = hr.Message("tool", [msgspec.structs.replace(block, is_error=is_error)])
         notes = [] if isinstance(content, str) else [Result(api=self.dialect.name, value=result)]
         try:
-            await seam.store_step(self.turn, [shown], *notes, key=f"{key}-result")
+            await seam.store_step(self.turn, [shown], *notes, key=_result_key(key))
         except hr.InvalidEventError:  # Too large. The tool has run, and that is stored.
             return self._as_known(key, call)
         return self._with_remark(key, result, block.text)
@@ -153,6 +158,10 @@ class Tools:
     def _with_remark(self, key: str, result: Item, text: str) -> Item:
         remark = seam.remark(self.turn, key, text) or ""
         return self.dialect.with_remark(result, f"\n\n{remark}" if text and remark else remark)
+
+
+def _result_key(key: str) -> str:
+    return f"{key}-result"
 
 
 async def _called(tool: Tool, arguments: Any) -> object:
