@@ -1,4 +1,4 @@
-"""`nox` runs every check. `bench`, `soak`, `fuzz` and `lowest` run only when named with -s."""
+"""`nox` runs every check. The sessions that are not in `nox.options` run only with -s."""
 
 import shutil
 import subprocess
@@ -107,6 +107,13 @@ def soak(session: nox.Session) -> None:
     _install(session, "test")
     options = session.posargs or ["--seeds", "10000", "--kills", "1000"]
     session.run("python", "-m", "tests.simulation", *options)
+
+
+@nox.session
+def small_model(session: nox.Session) -> None:
+    """An example against a real model of 135M parameters. It needs llama.cpp's llama-server."""
+    session.install("-e", ".[openai]", *_groups("small-model"))
+    session.run("python", "-m", "tests.integrations.small_model", session.create_tmp())
 
 
 @nox.session

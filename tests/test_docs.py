@@ -1,5 +1,6 @@
 """Every Python block of the README and the manual runs, and every link leads somewhere."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.providers import KEY, Provider, shop_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +27,13 @@ with asyncio.Runner() as runner:
 """
 
 
+@pytest.fixture
+async def provider():
+    """The snippets' real clients talk to this."""
+    async with Provider(shop_model) as provider:
+        yield provider
+
+
 def blocks(page):
     """Padded, so that a traceback has the page's line numbers."""
     text = page.read_text()
@@ -37,16 +47,20 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path, request):
+async def test_the_snippets_run(page, tmp_path, request, provider):
     environment = {
         **os.environ,
+        "OPENAI_BASE_URL": provider.openai["base_url"],
+        "ANTHROPIC_BASE_URL": provider.anthropic["base_url"],
+        **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], KEY),
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
         "PYDANTIC_AI_NO_VERSION_CHECK": "1",
         "LANGSMITH_TRACING": "false",
     }
     if "DATABASE_URL" in page.read_text():
         environment["DATABASE_URL"] = request.getfixturevalue("postgres_url")
-    run = subprocess.run(
+    run = await asyncio.to_thread(
+        subprocess.run,
         [sys.executable, "-c", RUN_BLOCKS, page],
         input=json.dumps(blocks(page)),
         cwd=tmp_path,

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import anthropic
 import openai
 
-import harness_replay as hr
 from harness_replay.integrations.anthropic import Journal
 from harness_replay.integrations.openai import ChatJournal, ResponsesJournal
 
@@ -140,20 +139,3 @@ class ResponsesLoop(Loop):
 
 
 LOOPS = {"anthropic": MessagesLoop, "chat": ChatLoop, "responses": ResponsesLoop}
-
-
-async def shop_model(history):
-    """The prompt "lookup:7 search:7 / refund:7" asks for two calls, and then for a third."""
-    start = max(n for n, message in enumerate(history) if message.role == "user")
-    made = sum(message.role == "tool" for message in history[start:])
-    first_id = sum(message.role == "tool" for message in history)
-    for part in history[start].text.split("/"):
-        words = [word.split(":") for word in part.split() if ":" in word]
-        if made == 0 and words:
-            calls = [
-                hr.ToolCallBlock(f"call_{n}", name, {"order": int(order)})
-                for n, (name, order) in enumerate(words, first_id)
-            ]
-            return hr.Message("assistant", [hr.ThinkingBlock("Hm."), hr.TextBlock("Wait."), *calls])
-        made -= len(words)
-    return hr.Message.assistant("Done.")

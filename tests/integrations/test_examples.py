@@ -28,7 +28,9 @@ def run(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
-@pytest.mark.parametrize("name", ["pydantic_ai", "openai_agents", "langgraph"])
+@pytest.mark.parametrize(
+    "name", ["anthropic", "openai", "pydantic_ai", "openai_agents", "langgraph"]
+)
 def test_an_example_runs_twice_on_one_store(name, tmp_path):
     for count in (1, 2):
         done = run(name, tmp_path)

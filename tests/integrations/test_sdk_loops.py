@@ -12,13 +12,13 @@ import httpx2
 import msgspec
 import openai
 import pytest
+from harness_replay.seam.checks import CHECKS
 
 import harness_replay as hr
-from harness_replay.seam.checks import CHECKS
 from harness_replay.testing import DivergenceError, Recording
-from tests.integrations.sdk_loops import LOOPS, shop_model
+from tests.integrations.sdk_loops import LOOPS
 from tests.support.kills import check_kills
-from tests.support.providers import KEY, Provider, Refusal
+from tests.support.providers import KEY, Provider, Refusal, shop_model
 from tests.support.providers.rules import sealed
 from tests.testing.agents import converse
 

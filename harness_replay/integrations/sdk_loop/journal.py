@@ -101,7 +101,7 @@ class LoopJournal(Generic[Input, Response, ToolResult]):
             self._progress.keys.discard(key)  # The next call takes the place of this one.
             raise
         calls = enumerate(self._dialect.calls(response))
-        self._progress.calls += (_Call(f"{key}-call-{n}", call) for n, call in calls)
+        self._progress.calls += (_Call(f"call-{n}-of-{key}", call) for n, call in calls)
         typed: Response = self._dialect.typed(as_json(response), params)
         return typed
 
@@ -131,7 +131,7 @@ class LoopJournal(Generic[Input, Response, ToolResult]):
         for n, (call_id, result) in enumerate(results):
             shown = hr.Message("tool", [dialect.result_block(call_id, result)])
             exact = Result(api=dialect.name, value=result)
-            await seam.store_step(turn, [shown], exact, key=f"sdk-result-{key}-{n}")
+            await seam.store_step(turn, [shown], exact, key=f"result-{n}-of-{key}")
         if rest is not None:
             messages = filter(None, [dialect.to_public(rest)])
             await seam.store_step(turn, messages, Added(api=dialect.name, value=rest), key=key)

@@ -21,8 +21,9 @@ from starlette.routing import Route
 
 from tests.support.providers import chat, messages, responses
 from tests.support.providers.rules import Refusal
+from tests.support.providers.shop import shop_model
 
-__all__ = ["KEY", "Provider", "Refusal"]
+__all__ = ["KEY", "Provider", "Refusal", "shop_model"]
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
 
