@@ -51,7 +51,7 @@ def stand_in(request: httpx2.Request) -> httpx2.Response:
         "content_block_start": {"index": 0, "content_block": block},
         "message_stop": {},
     }
-    frames = (f"event: {name}\ndata: {json.dumps(data)}\n\n" for name, data in events.items())
+    frames = (f"event: {t}\ndata: {json.dumps({'type': t, **e})}\n\n" for t, e in events.items())
     return httpx2.Response(200, text="".join(frames))
 
 
