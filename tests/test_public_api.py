@@ -23,6 +23,7 @@ MODULES = [
     "harness_replay.integrations.anthropic",
     "harness_replay.integrations.openai",
     "harness_replay.integrations.openai_agents",
+    "harness_replay.integrations.opentelemetry",
     "harness_replay.integrations.pydantic_ai",
     "harness_replay.operations",
     "harness_replay.seam",

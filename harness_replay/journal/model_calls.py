@@ -192,21 +192,7 @@ class ModelCallCursor:
         event, seq, call = self._pending
         request = await self._request_of(Reference.to(event, seq), call)
         step, self._previous, self._pending = self._previous, None, None
-        reply = _reply_in(step) if call.error is None else None
-        return ModelCall(
-            seq=seq if reply is None else seq - 1,
-            turn_id=event.turn_id,
-            loop_id=event.loop_id,
-            key=call.key,
-            model=call.model,
-            reply=reply,
-            usage=call.usage,
-            error=call.error,
-            started_at=call.started_at,
-            first_token_at=call.first_token_at,
-            ended_at=event.created_at,
-            _request=request,
-        )
+        return model_call_from(event, seq, call, step, request)
 
     def _take(self, event: Event, seq: int) -> None:
         self._requests.add(event, seq)
@@ -237,6 +223,27 @@ class ModelCallCursor:
         """Safe to repeat. The cursor is closed even if this is cancelled."""
         self._pending = None
         await self._records.aclose()
+
+
+def model_call_from(
+    event: Event, seq: int, call: ModelCallNote, step: Event | None, request: Callable[[], Any]
+) -> ModelCall:
+    """`event` holds the note, and `step` is the event before it."""
+    reply = _reply_in(step) if call.error is None else None
+    return ModelCall(
+        seq=seq if reply is None else seq - 1,
+        turn_id=event.turn_id,
+        loop_id=event.loop_id,
+        key=call.key,
+        model=call.model,
+        reply=reply,
+        usage=call.usage,
+        error=call.error,
+        started_at=call.started_at,
+        first_token_at=call.first_token_at,
+        ended_at=event.created_at,
+        _request=request,
+    )
 
 
 def _raise(error: ReplayError) -> None:

@@ -51,6 +51,8 @@ class Journals:
         self.limits = limits
         self.keep_unknown = keep_unknown
         self.record_requests = record_requests
+        # What `seam.observe` has registered.
+        self.observers: dict[object, Any] = {}
         self.writable = backend is not None
         self.closed = False
         # A store with no relay has no threads or connections either, so a child can use its copy.

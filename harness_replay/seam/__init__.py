@@ -20,6 +20,8 @@ from harness_replay.seam.conversation import Conversation, HeldTurn, check_one_r
 from harness_replay.seam.history import History, HistoryEntry
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, has_step, store_step
+from harness_replay.seam.observing import observe
+from harness_replay.session.observing import Observer
 from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "HistoryEntry",
     "ModelClaim",
     "Note",
+    "Observer",
     "Outcome",
     "Question",
     "StoredReply",
@@ -41,6 +44,7 @@ __all__ = [
     "check_one_run",
     "has_step",
     "mend_text",
+    "observe",
     "parse_arguments",
     "refusal",
     "remark",

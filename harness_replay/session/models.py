@@ -33,6 +33,7 @@ class ModelWork(KeyedWork[Message]):
         self._step: OpenStep | None = None
         self._started_at = now()
         self._stored = StoredRequest()
+        self._as_sent = b"null"
 
     async def _earlier(self) -> Finished[Message] | None:
         if (step := await self.run.records.find(self._step_event_id, ev.StepDone)) is None:
@@ -50,6 +51,8 @@ class ModelWork(KeyedWork[Message]):
         control = self.run.control
         if self.request is not None and control.journals.record_requests:
             self._stored = await control.requests.stored(self.request, self.run.place.loop_id)
+            if self.run.root.observation is not None:
+                self._as_sent = control.requests.as_json(self.request)
             self.run.check_running()
         self._step, self._started_at = self.run.steps.begin_call(), now()
 
@@ -129,9 +132,12 @@ class ModelWork(KeyedWork[Message]):
             request=self._stored.request,
             base=self._stored.base,
         )
-        return ev.InternalNote(
+        note = ev.InternalNote(
             loop_id=loop_id,
             turn_id=turn_id,
             topic=MODEL_CALL_TOPIC,
             data=msgspec.structs.replace(call, **outcome),
         )
+        if (observation := self.run.root.observation) is not None:
+            observation.requests[note.event_id] = self._as_sent
+        return note

@@ -1,6 +1,7 @@
 """One stretch of a turn in this process, from entering it to leaving it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from harness_replay.session import endings, gates, starts
 from harness_replay.session.answers import waiting_approvals
 from harness_replay.session.controller import Controller
 from harness_replay.session.current import tool_var
+from harness_replay.session.observing import Observation
 from harness_replay.session.pausing import Wait, Work, WorkInFlight
 from harness_replay.session.raised import describe
 from harness_replay.session.starts import Place
@@ -52,6 +54,8 @@ class TurnRun:
     steps: Steps
     # What the turn's own code holds.
     turn: "Turn | None" = None
+    # Of a turn that no other started, if anything observes it.
+    observation: Observation | None = None
 
     def __init__(
         self,
@@ -121,7 +125,20 @@ class TurnRun:
         Gives the error that kept it from ending as its code meant it to, if there is one.
         """
         self.task = self._on_stop = None
-        return await _tasks.cleanup(_tasks.start(self.control.ordered(lambda: self._leave(error))))
+        leaving = _tasks.start(self.control.ordered(lambda: self._leave(error)))
+        leaving.add_done_callback(lambda _: self._end_observation())
+        return await _tasks.cleanup(leaving)
+
+    def observed(self, key: str | None = None) -> contextlib.ExitStack:
+        """Around the turn's code, or that of its tool with this key. It is entered already."""
+        if (observation := self.root.observation) is None:
+            return contextlib.ExitStack()
+        return observation.running(self.place.turn_id, key)
+
+    def _end_observation(self) -> None:
+        if (observation := self.observation) is not None:
+            self.control.followers.pop(observation, None)
+            observation.close()
 
     def stop(self, error: HarnessError) -> list[Event]:
         self._refusal = error
@@ -230,6 +247,9 @@ class TurnRun:
         control.followers[self] = self.records.committed
         if begun.resumed or keys_of != turn_id:
             await self.records.load(control.state.seq)
+        if makers := [*control.journals.observers.values()]:
+            self.observation = Observation(makers, turn_id, self.records.public_events(turn_id))
+            control.followers[self.observation] = self.observation.committed
 
     async def _leave(self, error: BaseException | None) -> HarnessError | None:
         """A decision."""

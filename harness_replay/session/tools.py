@@ -152,7 +152,8 @@ class ToolWork(KeyedWork[Any]):
         """Around the tool's own code, so that `current_turn` and `current_answer` work there."""
         turn, tool = turn_var.set(self.run.turn), tool_var.set(self)
         try:
-            yield
+            with self.run.observed(self.key):
+                yield
         finally:
             tool_var.reset(tool)
             turn_var.reset(turn)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import datetime, timedelta
 from functools import partial
 from types import TracebackType
@@ -45,6 +46,7 @@ class Turn:
         self._cancels_at_entry = 0
         self._cancelled_by_us = False
         self._outer: Turn | None = None
+        self._observed: ExitStack | None = None
         run.turn = self
 
     @property
@@ -339,6 +341,7 @@ class Turn:
             self._run.task, self._cancels_at_entry = task, task.cancelling()
         self._outer = turn_var.get()
         turn_var.set(self)
+        self._observed = self._run.observed()
         return self
 
     async def __aexit__(
@@ -348,6 +351,8 @@ class Turn:
         traceback: TracebackType | None,
     ) -> bool | None:
         turn_var.set(self._outer)
+        if self._observed is not None:
+            self._observed.close()
         task = self._run.task
         stops: tuple[type[BaseException], ...] = (TurnInterruptedError,)
         if self._cancelled_by_us and task is not None and task.uncancel() <= self._cancels_at_entry:

@@ -90,6 +90,13 @@ class TurnRecords:
             event = record.event if isinstance(record, EventRecord) else None
         return event if isinstance(event, cls) else None
 
+    def public_events(self, turn_id: str) -> list[Event]:
+        """What still counts of a turn, and then of each of its sub-agents."""
+        nodes = [node] if (node := self.machine.node(turn_id)) else []
+        for node in nodes:
+            nodes += node.children
+        return [event for node in nodes for event in node.turn.events]
+
     def answer_to(self, gate_id: str) -> ev.GateResolved | None:
         """None while the gate is open, and if a published event closed it."""
         answer = self.machine.answers.get(gate_id)
