@@ -21,8 +21,8 @@ from harness_replay.seam.history import History, HistoryEntry
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, has_step, store_step
 from harness_replay.seam.observing import observe
-from harness_replay.session.observing import Observer
 from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
+from harness_replay.session.observing import Observer
 
 __all__ = [
     "Conversation",

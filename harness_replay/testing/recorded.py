@@ -262,9 +262,9 @@ class _Reader:
             turn.stands_alone &= not event.partial
         elif isinstance(event, ev.TurnPaused):
             turn.is_paused |= turn_id == turn.id
-            for attempt in turn.attempts:
-                if isinstance(attempt, Question) and attempt.answer is None:
-                    attempt.caused_pause = True
+            for asked in turn.attempts:
+                if isinstance(asked, Question) and asked.answer is None:
+                    asked.caused_pause = True
         elif isinstance(event, ev.TURN_ENDS) and turn_id == turn.id:
             turn.ending = event
             del self._open[turn.id]

@@ -62,8 +62,14 @@ async def test_live_and_stored_spans_agree(harness, content):
     model = live.named("chat")[0].attributes
     assert (model["gen_ai.usage.input_tokens"], model["gen_ai.provider.name"]) == (1200, "acme")
     failed = live.named("execute_tool lookup")[1]
-    assert (failed.status.status_code, failed.attributes["error.type"]) == (StatusCode.ERROR, "KeyError")
-    assert [g.attributes["harness_replay.gate.approved"] for g in live.named("gate")] == [True, False]
+    assert (failed.status.status_code, failed.attributes["error.type"]) == (
+        StatusCode.ERROR,
+        "KeyError",
+    )
+    assert [g.attributes["harness_replay.gate.approved"] for g in live.named("gate")] == [
+        True,
+        False,
+    ]
 
     everything = "".join(span.to_json() for span in live.spans)
     private = ["Refund order 7", "You help", "cost 40", "Refund?", "KeyError: 404", "amount"]
@@ -106,7 +112,10 @@ async def test_a_turn_that_pauses_and_then_fails(harness):
     async with hr.Worker(harness, shop):
         await harness.wait("chat", turn_id)
     waiting = await stored(harness)
-    assert {s.attributes.get("harness_replay.outcome") for s in waiting.spans} == {None, "unfinished"}
+    assert {s.attributes.get("harness_replay.outcome") for s in waiting.spans} == {
+        None,
+        "unfinished",
+    }
     [gate] = await harness.open_gates()
     await harness.answer("chat", gate.id, "approve")
     async with hr.Worker(harness, shop):

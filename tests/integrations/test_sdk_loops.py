@@ -12,10 +12,10 @@ import httpx2
 import msgspec
 import openai
 import pytest
-from harness_replay.seam.checks import CHECKS
 
 import harness_replay as hr
 from harness_replay.testing import DivergenceError, Recording
+from harness_replay.testing.checks import CHECKS
 from tests.integrations.sdk_loops import LOOPS
 from tests.support.kills import check_kills
 from tests.support.providers import KEY, Provider, Refusal, shop_model

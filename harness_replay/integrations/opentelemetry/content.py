@@ -62,4 +62,8 @@ def _part(block: hr.Block) -> dict[str, Any]:
         case hr.ToolResultBlock():
             return {"type": "tool_call_response", "id": block.tool_call_id, "response": block.text}
     # Not its bytes, which would make a span too large for most collectors.
-    return {"type": "uri" if block.url else "media", "mime_type": block.media_type, "uri": block.url}
+    return {
+        "type": "uri" if block.url else "media",
+        "mime_type": block.media_type,
+        "uri": block.url,
+    }

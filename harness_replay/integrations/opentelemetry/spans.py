@@ -138,7 +138,7 @@ class Spans:
         if isinstance(event, hr.TurnStarted):
             self._starts[event.turn_id] = event
         start, loop = self._starts.get(event.turn_id), self._loops.get(event.loop_id)
-        name = loop.name if loop else start and start.agent
+        name = loop.name if loop else start.agent if start else None
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": name,
@@ -147,7 +147,9 @@ class Spans:
             "harness_replay.turn.resumed": isinstance(event, hr.TurnResumed),
         }
         if self._options.content and start and start.message:
-            attributes["gen_ai.input.messages"] = content.as_text([content.conventional(start.message)])
+            attributes["gen_ai.input.messages"] = content.as_text(
+                [content.conventional(start.message)]
+            )
         tool = self._tools_by_call.get((event.parent_turn_id, (loop and loop.tool_call_id) or ""))
         parent = tool if tool in self._open else None
         parent = parent or (event.parent_turn_id, None)
@@ -164,7 +166,9 @@ class Spans:
             "gen_ai.tool.call.id": event.tool_call_id,
             "gen_ai.tool.call.arguments": self._arguments.get(place),
         }
-        self._open[place] = self._start(event.name, (event.turn_id, None), event.created_at, attributes)
+        self._open[place] = self._start(
+            event.name, (event.turn_id, None), event.created_at, attributes
+        )
         if event.tool_call_id:
             self._tools_by_call[event.turn_id, event.tool_call_id] = place
 
