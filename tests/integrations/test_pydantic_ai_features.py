@@ -21,7 +21,7 @@ from pydantic_ai import (
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback, ProcessHistory
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.workspaces import LocalWorkspaceBackend, ReadOnlyWorkspace, Workspace
+from pydantic_ai.workspaces import LocalWorkspaceBackend, ReadOnlyWorkspace, Workspace, WorkspaceRef
 
 import harness_replay as hr
 from harness_replay.integrations.pydantic_ai import Journal
@@ -276,3 +276,33 @@ async def test_a_window_costs_the_same_to_read_however_long_the_conversation(
             await take_back(session, turn)
         await agent.run("again", capabilities=[Journal(session)])
     assert sent[-1] == ["ask 4", "Yes.", "again"]
+
+
+async def test_a_workspace_that_a_tool_made_is_found_after_a_crash(session, tmp_path):
+    class Lazy:
+        def __init__(self, ref):
+            self.ref = ref
+
+        async def working_dir(self):
+            self.ref = self.ref or WorkspaceRef(provider="lazy", id=f"/box-{len(places)}")
+            return self.ref.id
+
+    class Boxes(AbstractCapability):
+        def get_workspace(self, ctx, *, ref):
+            return Lazy(ref)
+
+    places, stops = [], [asyncio.CancelledError()]
+    agent = Agent(playing([call("first"), call("second")], "Done."), capabilities=[Boxes()])
+
+    async def work(ctx: RunContext):
+        if ctx.tool_name == "second" and stops:
+            raise stops.pop()
+        places.append(await ctx.workspace.working_dir())
+
+    for name in ("first", "second"):
+        agent.tool(name=name, sequential=True)(work)
+    with pytest.raises(asyncio.CancelledError):
+        async with session.turn("go", resumable=True) as turn:
+            await agent.run(capabilities=[Journal(turn)])
+    await agent.run(capabilities=[Journal(session, repeatable={"second"})])
+    assert places == ["/box-0", "/box-0"]

@@ -5,15 +5,26 @@ import contextlib
 import json
 
 import pytest
-from pydantic_ai import Agent, DeferredToolRequests, ModelHTTPError, ModelResponse, TextPart, Tool
+from pydantic_ai import (
+    Agent,
+    DeferredToolRequests,
+    ModelHTTPError,
+    ModelResponse,
+    TextPart,
+    Tool,
+    models,
+)
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback, ProcessHistory
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 import harness_replay as hr
 from harness_replay.integrations.pydantic_ai import Journal
 from harness_replay.operations import export_session
 from harness_replay.testing import DivergenceError, Recording
 from tests.integrations.pydantic_models import Summary, call, outline, playing
-from tests.integrations.shops import approve_all
+from tests.integrations.shops import PydanticShop, approve_all
+from tests.integrations.test_provider_client import provider
 from tests.integrations.test_pydantic_ai import PICTURE
 
 
@@ -207,3 +218,21 @@ async def test_a_crash_changes_nothing_for_a_window_that_counts_messages(
     statuses = [turn.status for turn in (await session.transcript()).turns]
     assert statuses == ["done", "done", "failed", "done"]
     await (await Recording.capture(harness, "chat")).rerun(agent())
+
+
+async def test_run_stream_with_the_real_openai_client(harness, session, monkeypatch):
+    requests, store = [], PydanticShop()
+    monkeypatch.setattr(models, "ALLOW_MODEL_REQUESTS", True)
+
+    async def run(turn):
+        async with store.agent.run_stream(capabilities=[Journal(turn)]) as streamed:
+            await streamed.get_output()
+
+    async with provider(requests) as client:
+        store.agent.model = OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
+        for prompt in ("Refund order 7", None, "Thanks"):
+            await approve_all(session)
+            async with session.turn(prompt) if prompt else session.resume() as turn:
+                await run(turn)
+        await (await Recording.capture(harness, "chat")).rerun(run)
+    assert (len(requests), store.ran) == (3, ["refund:7"])

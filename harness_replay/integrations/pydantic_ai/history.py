@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_ai import messages as ai
 
-from harness_replay import ReplayDecodeError, Turn
+from harness_replay import ReplayDecodeError, Turn, TurnStateError
 from harness_replay.integrations.pydantic_ai import messages, tools
 from harness_replay.integrations.pydantic_ai.fold import NOTE_CHARS, Fold, Reply
 from harness_replay.integrations.pydantic_ai.notes import (
@@ -58,6 +58,13 @@ class StoredHistory:
         if now.messages != self.messages:
             await now.load()
         return now
+
+    def check_unchanged_in(self, now: "StoredHistory") -> None:
+        if [message.id for message in now.messages] != [message.id for message in self.messages]:
+            raise TurnStateError(
+                "another run changed the history meanwhile; read it again, and repeat this run",
+                session_id=self._session_id,
+            )
 
     def run_of(self, turn_id: str) -> str:
         """The turn that began the run which this turn holds."""

@@ -22,23 +22,20 @@ from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model, ModelRequestContext
 
-from harness_replay import InvalidEventError, Session, Turn, TurnStateError
-from harness_replay.integrations.pydantic_ai import messages, tools
+from harness_replay import Session, Turn
+from harness_replay.integrations.pydantic_ai import endings, messages, tools
 from harness_replay.integrations.pydantic_ai.approvals import Approvals, answer_gates
-from harness_replay.integrations.pydantic_ai.changes import Mirror
 from harness_replay.integrations.pydantic_ai.given import check_given
 from harness_replay.integrations.pydantic_ai.history import StoredHistory
 from harness_replay.integrations.pydantic_ai.model import Attempt, JournaledModel
 from harness_replay.integrations.pydantic_ai.notes import (
     MessagesNote,
     PromptNote,
-    RewriteNote,
-    SnapshotNote,
     StoredMessage,
 )
 from harness_replay.integrations.pydantic_ai.recorder import Recorder
 from harness_replay.integrations.pydantic_ai.workspaces import continue_in_workspace
-from harness_replay.seam import Conversation, HeldTurn, Note, ToolClaim, check_one_run, tool_call
+from harness_replay.seam import Conversation, HeldTurn, ToolClaim, check_one_run
 
 if TYPE_CHECKING:
     from harness_replay.integrations.pydantic_ai.capability import Journal
@@ -115,7 +112,9 @@ class JournaledRun(AbstractCapability[Any]):
             if self._has_turn:
                 await self._end(result)
             elif self._may_only_compact:
-                await self._store_compaction(result.all_messages())
+                await endings.store_compaction(
+                    self._conversation, self._stored, result.all_messages(), in_a_turn=False
+                )
             return result
         except BaseException as error:
             # No message is stored here: a failure is recovered from just as a crash is.
@@ -384,8 +383,7 @@ class JournaledRun(AbstractCapability[Any]):
         turn = self._turn_in(place, None, resumes=self._resumes(None, None))
         self._held = await HeldTurn.enter(turn, self._cancel)
         stored = await self._stored.refreshed(self._conversation)
-        if _ids(stored.messages) != _ids(self._stored.messages):
-            raise self._changed_meanwhile()
+        self._stored.check_unchanged_in(stored)
         self._stored = stored
         self._record(turn)
 
@@ -427,7 +425,9 @@ class JournaledRun(AbstractCapability[Any]):
     async def _end(self, result: AgentRunResult[Any]) -> None:
         history, output, recorder = result.all_messages(), result.output, self._recorder
         if self._may_only_compact:
-            await self._store_compaction(history)
+            await endings.store_compaction(
+                self._conversation, self._stored, history, in_a_turn=True
+            )
             return
         await recorder.store_response(history)
         await recorder.store(history)
@@ -435,60 +435,11 @@ class JournaledRun(AbstractCapability[Any]):
         if isinstance(output, PendingModelResponse):
             return
         if not isinstance(output, DeferredToolRequests):
-            self._set_output(output, messages.last_response(history))
+            endings.set_output(recorder.turn, output, messages.last_response(history))
         elif output.approvals:
             return  # A paused turn gets its other calls' results when it is resumed.
-        if parts := await self._last_results(history, output):
+        if parts := await endings.last_results(recorder, history, output, self._output_call_id):
             await recorder.store([*history, messages.results_request(parts)])
-
-    def _set_output(self, output: object, response: ai.ModelResponse | None) -> None:
-        is_shown = isinstance(output, str) and response is not None and output == response.text
-        if not (is_shown or isinstance(output, ai.BinaryContent)):
-            with contextlib.suppress(InvalidEventError, ValueError):  # The run has succeeded.
-                self._recorder.turn.set_output(messages.jsonable(output))
-
-    async def _last_results(
-        self, history: list[ai.ModelMessage], output: object
-    ) -> list[ai.ModelRequestPart]:
-        """`run_stream` shows no hook the results of its last calls, so they are rebuilt."""
-        places = (n for n in reversed(range(len(history))) if history[n].kind == "response")
-        place, turn = next(places, None), self._recorder.turn
-        waiting = output.calls if isinstance(output, DeferredToolRequests) else []
-        parts: list[ai.ModelRequestPart] = []
-        for call in [] if place is None else messages.unanswered(history, place):
-            if any(call.tool_call_id == other.tool_call_id for other in waiting):
-                continue
-            if tool_call(turn, key := self._recorder.keys.of(call)) is None:
-                parts.append(tools.after_the_end(call, call.tool_call_id == self._output_call_id))
-            else:
-                stored = await StoredHistory.read(self._conversation)
-                outcome = await stored.outcome(turn.id, key)
-                parts += tools.stand_in(call, outcome._replace(remark=None))
-        return parts
-
-    async def _store_compaction(self, history: list[ai.ModelMessage]) -> None:
-        """It belongs to no turn."""
-        conversation, old = self._conversation, self._stored.messages
-        new = await Mirror(old).match(history)
-        note: Note | None = RewriteNote.between(old, new)
-        is_idle = not self._has_turn and conversation.paused_turn_id is None
-        if note is not None and is_idle and not (self._stored.unsent or self._stored.summary):
-            note = SnapshotNote(messages=new)  # A re-run has other ids, so it needs them whole.
-
-        async def decide() -> None:
-            now = await StoredHistory.read(conversation)
-            if _ids(now.messages) != _ids(old):
-                raise self._changed_meanwhile()
-            if note is not None:
-                await conversation.publish(note.event(loop_id=conversation.loop_id))
-
-        await conversation.in_order(decide)
-
-    def _changed_meanwhile(self) -> TurnStateError:
-        return TurnStateError(
-            "another run changed the history meanwhile; read it again, and repeat this run",
-            session_id=self._conversation.session_id,
-        )
 
 
 def _without_aside(model: Model) -> Model:
@@ -497,10 +448,6 @@ def _without_aside(model: Model) -> Model:
 
 def _is_suspended(history: list[ai.ModelMessage]) -> bool:
     return bool(history) and history[-1].state == "suspended"
-
-
-def _ids(stored: list[StoredMessage]) -> list[str]:
-    return [message.id for message in stored]
 
 
 def _last_prompt(history: list[ai.ModelMessage]) -> messages.Prompt | None:
