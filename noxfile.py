@@ -66,6 +66,7 @@ def wheel(session: nox.Session) -> None:
         session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", str(ROOT))
         session.install(*map(str, Path(outside).glob("*.whl")))
         session.run("python", str(ROOT / "examples" / "quickstart.py"), "sessions")
+        session.run("python", str(ROOT / "examples" / "demo.py"), "sessions")
         session.run("harness-replay", "verify", "sessions")
         session.run("harness-replay", "gates", "sessions")
 

@@ -81,6 +81,7 @@ class MissingExtraError(HarnessError, ImportError):
 
     @classmethod
     def naming(cls, extra: str) -> "MissingExtraError":
+        """The error that says how to install this extra."""
         return cls(
             f"this needs the {extra!r} extra: install harness-replay[{extra}] "
             f"(in a checkout: pip install '.[{extra}]')"
@@ -96,6 +97,7 @@ class StoreClosedError(StoreError):
 
     @classmethod
     def after_fork(cls) -> "StoreClosedError":
+        """The error for a harness that was connected before this process forked."""
         return cls(
             "this harness was connected before the process forked, and only the parent can use "
             "it; connect in each worker after the fork, such as in the application's lifespan"
@@ -115,6 +117,7 @@ class LeaseHeldError(HarnessError):
 
     @classmethod
     def naming(cls, session_id: str) -> "LeaseHeldError":
+        """The error for this session."""
         return cls(
             f"another writer holds session {session_id!r}; try again when it has closed",
             session_id=session_id,
@@ -134,6 +137,7 @@ class SessionDeletedError(HarnessError):
 
     @classmethod
     def naming(cls, session_id: str) -> "SessionDeletedError":
+        """The error for this session."""
         return cls(
             f"session {session_id!r} was deleted and its id is never reused; choose another id",
             session_id=session_id,
@@ -145,6 +149,7 @@ class SessionExistsError(HarnessError):
 
     @classmethod
     def naming(cls, session_id: str) -> "SessionExistsError":
+        """The error for this session."""
         return cls(
             f"session {session_id!r} exists already; choose another id or another store",
             session_id=session_id,

@@ -73,7 +73,11 @@ def _optional_session(session_id: Id | None) -> str | None:
 
 
 class Harness:
-    """An open store. Reads change nothing, so cancelling one costs nothing."""
+    """An open store. Get it from `connect`.
+
+    Cancelling a read loses nothing. Unless the harness is read-only, a read may refresh the store's
+    caches, and watching a session whose writer has died recovers it, which adds records.
+    """
 
     def __init__(self, journals: Journals) -> None:
         self._journals = journals

@@ -99,3 +99,11 @@ def test_the_quickstart_runs_twice_on_one_store(tmp_path):
         assert "The hub dropped it" in output
         assert "each once and in order" in output
         assert "Still open: Refund order 8?" in output
+
+
+def test_the_demo_shows_the_three_things():
+    command = [sys.executable, ROOT / "examples" / "demo.py"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.count("the refund of order 7 is paid") == 1
+    assert "after:  Order 7 is refunded, and the money will be back on your card in" in output
+    assert "+ 'Never refund anything.'" in output

@@ -147,3 +147,19 @@ async def test_the_attributes_of_live_objects(connect):
 
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | current())))
+
+
+def test_every_public_class_function_and_method_has_a_docstring():
+    bare = []
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            members = vars(value) if inspect.isclass(value) else {}
+            for member, item in {"": value, **members}.items():
+                item = getattr(item, "fget", getattr(item, "__func__", item))
+                is_code = inspect.isfunction(item) or (inspect.isclass(item) and not member)
+                # A dataclass with none gets its signature as one.
+                text = (item.__doc__ or "") if is_code else "-"
+                if not member.startswith("_") and (not text or text.startswith(f"{name}(")):
+                    bare.append(f"{module.__name__}.{name}.{member}")
+    assert bare == []

@@ -46,7 +46,8 @@ class _Replayer(Protocol):
 class ReplayOpener(Protocol):
     """Where an adapter reads what it missed. `Store` is one."""
 
-    def open_event_replayer(self, session_id: str, request: StoreReplayRequest, /) -> _Replayer: ...
+    def open_event_replayer(self, session_id: str, request: StoreReplayRequest, /) -> _Replayer:
+        """A replayer of the session's public events, from which a gap is filled."""
 
 
 class Source(Protocol):

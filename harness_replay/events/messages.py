@@ -25,6 +25,8 @@ class TextBlock(
 
 
 class ThinkingBlock(msgspec.Struct, frozen=True, tag="thinking"):
+    """A model's reasoning. `signature` is the provider's proof that it is unchanged."""
+
     text: str
     signature: str | None = None
 
@@ -39,18 +41,23 @@ class MediaBlock(msgspec.Struct, frozen=True, tag="media"):
 
 
 class ToolCallBlock(msgspec.Struct, frozen=True, tag="tool_call"):
+    """A model's request to call a tool. Providers may leave `id` empty, or repeat it."""
+
     id: str
     name: str
     arguments: Any = None
 
 
 class ToolResultBlock(msgspec.Struct, frozen=True, tag="tool_result"):
+    """What the model is told of the call with this id."""
+
     tool_call_id: str
     content: list[TextBlock | MediaBlock] = []
     is_error: bool = False
 
     @property
     def text(self) -> str:
+        """The text blocks of the content, joined."""
         return _text_of(self.content)
 
 
@@ -76,14 +83,17 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_default
 
     @classmethod
     def user(cls, text: str) -> "Message":
+        """A user's message with this text."""
         return cls("user", [TextBlock(text)])
 
     @classmethod
     def assistant(cls, text: str) -> "Message":
+        """A model's message with this text."""
         return cls("assistant", [TextBlock(text)])
 
     @classmethod
     def tool_result(cls, tool_call_id: str, text: str, *, is_error: bool = False) -> "Message":
+        """A message that gives the model the result of the call with this id."""
         return cls("tool", [ToolResultBlock(tool_call_id, [TextBlock(text)], is_error)])
 
     @property

@@ -20,6 +20,8 @@ Resolution = Literal["answered", "expired", "interrupted", "abandoned"]
 
 
 class SessionStarted(Event, frozen=True, kw_only=True):
+    """An application may publish this first, to give a session its title and metadata."""
+
     title: str | None = None
     metadata: dict[str, Any] = {}
 
@@ -29,6 +31,8 @@ class SessionStopped(Event, frozen=True, kw_only=True):
 
 
 class LoopStarted(Event, frozen=True, kw_only=True):
+    """A sub-agent began. `tool_call_id` names the call of its parent's that it serves."""
+
     name: str | None = None
     parent_loop_id: str | None = None
     tool_call_id: str | None = None
@@ -60,6 +64,8 @@ class TurnStarted(Event, frozen=True, kw_only=True):
 
 
 class TurnResumed(Event, frozen=True, kw_only=True):
+    """A turn's code runs again from the top, and gets the results that it had stored."""
+
     parent_turn_id: str | None = None
     keys_of: str | None = None
 
@@ -86,6 +92,8 @@ class TurnFailed(Event, frozen=True, kw_only=True):
 
 
 class TurnInterrupted(Event, frozen=True, kw_only=True):
+    """The turn ended early: it was stopped, cancelled, replaced, or its process died."""
+
     reason: Literal["interrupted", "cancelled", "abandoned", "crashed"] = "interrupted"
     by: str | None = None
 
@@ -114,6 +122,8 @@ class MessagesRetracted(Event, frozen=True, kw_only=True):
 
 
 class ToolStarted(Event, frozen=True, kw_only=True):
+    """A tool is about to be called. Its arguments are stored apart, and are internal."""
+
     key: str
     name: str
     tool_call_id: str | None = None
@@ -154,6 +164,8 @@ class Gate(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class GateOpened(Event, frozen=True, kw_only=True):
+    """A question began to wait for a person. A `GateResolved` with its id closes it."""
+
     gate: Gate
 
 

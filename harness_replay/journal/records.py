@@ -9,10 +9,13 @@ from harness_replay.events.types import Gate
 
 
 class EventRecord(msgspec.Struct, frozen=True):
+    """A record that holds an event, public or internal."""
+
     event: Event
 
     @property
     def id(self) -> str:
+        """The id of the event."""
         return self.event.event_id
 
 

@@ -16,10 +16,12 @@ class StartPos:
 
     @classmethod
     def beginning(cls) -> "StartPos":
+        """The journal's first record."""
         return cls()
 
     @classmethod
     def from_seq(cls, seq: int) -> "StartPos":
+        """The record with this seq, which is included."""
         return cls(seq)
 
 

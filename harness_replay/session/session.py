@@ -60,6 +60,7 @@ class Session:
 
     @property
     def open_gates(self) -> list[ev.Gate]:
+        """The questions that wait for a person now, oldest first."""
         return list(self._control.state.gates.values())
 
     @property
