@@ -46,6 +46,7 @@ class UnknownEvent(Event, frozen=True, kw_only=True):
 
     @property
     def type(self) -> str:
+        """The stored name of the event's type, which no registered class has."""
         return self.tag
 
 
