@@ -13,16 +13,17 @@ def note(*words):
 
 
 async def conversation(turn):
-    """Three model calls and two tools, each of which takes a while."""
+    """Three model calls and two tools. A tool ends once the test has made its prompt's file."""
 
     async def model(request):
         turn.delta("Thinking.")
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.01)
         return hr.Message.assistant(f"{turn.prompt}.{request}")
 
     async def tool(n):
         note(turn.session_id, turn.prompt, n, os.getpid())
-        await asyncio.sleep(0.1)
+        while not os.path.exists(f"{os.environ['LEDGER']}.{turn.prompt}"):
+            await asyncio.sleep(0.05)
 
     for n in range(2):
         await turn.model(f"reply-{n}", model, n)

@@ -1,7 +1,7 @@
 """`work`, `send` and `retry` as commands, and workers that are restarted or killed."""
 
 import asyncio
-import itertools
+import re
 import signal
 from collections import defaultdict
 
@@ -13,21 +13,18 @@ from tests.worker.shop import texts, types, until
 async def test_a_rolling_restart_finishes_every_conversation(shared_target, connect, work, ledger):
     harness, sessions = await connect(shared_target), [f"chat-{n}" for n in range(50)]
     workers = await asyncio.gather(*(work(shared_target, "conversation") for _ in range(3)))
-    prompts = itertools.count()
-
-    async def send_to_all():
-        prompt = str(next(prompts))
+    ledger.touch()
+    for prompt in "012":
         await asyncio.gather(*(harness.send(id_, prompt, turn_id=prompt) for id_ in sessions))
-        return prompt
-
-    for old in workers:
-        # Its successor is ready before the prompts come, so that the signal finds them running.
-        await work(shared_target, "conversation")
-        last = await send_to_all()
-        old.terminate()
-        assert (await old.communicate())[1] == b"stopping; running calls may finish first\n"
-        assert old.returncode == 0
-    await asyncio.gather(*(harness.wait(id_, last) for id_ in sessions))
+        while len(busy := re.findall(rf" {prompt} 0 (\d+)", ledger.read_text())) < len(sessions):
+            await asyncio.sleep(0.05)
+        oldest = next(worker for worker in workers if str(worker.pid) in busy)
+        oldest.terminate()
+        assert await oldest.stderr.readline() == b"stopping; running calls may finish first\n"
+        ledger.with_suffix(f".{prompt}").touch()
+        assert (await oldest.communicate(), oldest.returncode) == ((None, b""), 0)
+        workers.append(await work(shared_target, "conversation"))
+    await asyncio.gather(*(harness.wait(id_, "2") for id_ in sessions))
 
     calls, paused = defaultdict(list), 0
     for session_id, prompt, tool, _ in map(str.split, ledger.read_text().splitlines()):
@@ -39,8 +36,8 @@ async def test_a_rolling_restart_finishes_every_conversation(shared_target, conn
         assert calls[session_id] == ["00", "01", "10", "11", "20", "21"]
         expected = [f"{p}{reply}" for p in "012" for reply in ("", ".0", ".1", ".2")]
         assert await texts(harness, session_id) == expected
-        paused += "TurnPaused" in await types(harness, session_id)
-    assert paused
+        paused += (await types(harness, session_id)).count("TurnPaused")
+    assert paused >= 3
 
 
 async def test_a_turn_that_kills_its_process_is_given_up_and_its_neighbours_are_not(
