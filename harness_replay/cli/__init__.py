@@ -2,7 +2,20 @@
 
 import click
 
-from harness_replay.cli import gates, ls, operations, replay, rerun, serve, show, tail, verify, work
+from harness_replay.cli import (
+    finding,
+    gates,
+    ls,
+    operations,
+    replay,
+    rerun,
+    serve,
+    show,
+    stats,
+    tail,
+    verify,
+    work,
+)
 from harness_replay.cli.common import CommandGroup
 
 
@@ -17,6 +30,10 @@ def main() -> None:
 
 for _command in (
     ls.ls,
+    finding.search,
+    stats.stats,
+    finding.events,
+    finding.index,
     replay.replay,
     show.show,
     rerun.rerun,

@@ -20,12 +20,13 @@ from harness_replay.cli.screen import Screen
 @click.command()
 @click.argument("store")
 @click.argument("session", required=False)
+@click.option("--owner", metavar="NAME", help="Only those in this owner's sessions.")
 @json_option
 @run_async
-async def gates(store: str, session: str | None, as_json: bool) -> None:
+async def gates(store: str, session: str | None, owner: str | None, as_json: bool) -> None:
     """List the open gates, of one session or of all."""
     async with open_store(store, session) as harness:
-        found = await harness.open_gates(session)
+        found = await harness.open_gates(session, owner=owner)
     if as_json:
         for gate in found:
             print_json(gate)

@@ -20,17 +20,19 @@ from harness_replay.journal.cursor import take_slice
 from harness_replay.journal.records import StoredRecord
 from harness_replay.journal.views import ViewName
 
-
-@click.command()
-@click.argument("store")
-@click.argument("session")
-@click.option(
+view_option = click.option(
     "--view",
     type=click.Choice(get_args(ViewName)),
     default="public",
     show_default=True,
     help="'internal' adds internal events; 'records' is everything, private payloads included.",
 )
+
+
+@click.command()
+@click.argument("store")
+@click.argument("session")
+@view_option
 @loop_option
 @click.option("--from", "first", type=SEQ, default=1, metavar="SEQ", help="Start at this seq.")
 @json_option
@@ -52,10 +54,14 @@ def _one_line(body: bytes) -> bytes:
     return body.replace(b"\n", b" ").replace(b"\r", b" ")
 
 
-def _for_programs(record: StoredRecord) -> bytes:
+def fields_of(record: StoredRecord) -> dict[str, object]:
     seq, kind, type_name, record_id, body, *_ = record
     raw = msgspec.Raw(_one_line(body))
-    return json_line({"seq": seq, "kind": kind, "type": type_name, "id": record_id, "body": raw})
+    return {"seq": seq, "kind": kind, "type": type_name, "id": record_id, "body": raw}
+
+
+def _for_programs(record: StoredRecord) -> bytes:
+    return json_line(fields_of(record))
 
 
 def _for_people(record: StoredRecord) -> bytes:

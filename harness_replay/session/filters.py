@@ -86,6 +86,14 @@ class Filters(NamedTuple):
         return Selection(tuple(labels) or (EVERY_SESSION,), self.prefix)
 
 
+def typed_value(text: str) -> object:
+    """A value of metadata as it is given in a URL or a command: JSON, or else text."""
+    try:
+        return msgspec.json.decode(text)
+    except CODEC_ERRORS:
+        return text
+
+
 def labels_of(state: SessionState) -> list[int]:
     """What an index knows a session by. They hold until its journal changes."""
     details = state.details

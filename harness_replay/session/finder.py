@@ -92,7 +92,7 @@ class Finder:
                     if reached is None or place.key(recent) > reached.key(recent):
                         reached = place
                     if info := await self.info_if_fitting(filters, found):
-                        page.append(Listed(info, reached))
+                        page.append(Listed(info, Place(info.id, reached.written_at)))
                 yield page
 
     async def info_if_fitting(self, filters: Filters, found: listing.Found) -> SessionInfo | None:

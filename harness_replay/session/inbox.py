@@ -169,7 +169,7 @@ class Courier:
         if isinstance(request, Answer):
             return request.gate_id in state.gates
         if isinstance(request, Update):
-            return not await updates.is_stored(self._journals, session_id, request)
+            return await updates.is_pending(self._journals, session_id, request, state)
         if isinstance(request, Send):
             return not await origins.is_known(self._journals, session_id, request.turn_id)
         return any(_is_open(state, turn_id) for turn_id in request.turn_ids)

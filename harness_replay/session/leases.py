@@ -13,7 +13,7 @@ from harness_replay.errors import (
     transient_error,
 )
 from harness_replay.events.types import GateResolved
-from harness_replay.journal.encoding import Encoder, to_json
+from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.state import SessionState, checkpointed_state, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.notices import Notices
@@ -65,8 +65,7 @@ class Leases:
     async def update(self, session_id: str, update: updates.Update) -> None:
         state = await self._state_to_change(session_id)
         updates.check_room(session_id, state.details, update.change)
-        if not state.seq or to_json(state.details.after(update.change)) != to_json(state.details):
-            await self._courier.deliver(session_id, state, update)
+        await self._courier.deliver(session_id, state, update)
 
     async def answer(self, session_id: str, answer: Answer) -> GateResolved:
         journals = self._journals

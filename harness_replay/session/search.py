@@ -78,7 +78,7 @@ async def search(
                     hits = _hits(finder.journals, info, needle, known.get(info.id), first)
                     async with aclosing(hits):
                         async for hit in hits:
-                            yield hit, Spot(Place(info.id, place.written_at), hit.seq)
+                            yield hit, Spot(place, hit.seq)
 
 
 async def _sessions(

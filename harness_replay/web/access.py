@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from harness_replay.web.problems import Refusal
 
-Action = Literal["list", "read", "send", "answer", "interrupt"]
+Action = Literal["list", "read", "send", "answer", "interrupt", "rename", "delete"]
 # The session id is None for "list" alone.
 Authorize = Callable[[Request, Any, Action], Awaitable[bool]]
 Identify = Callable[[Request], Awaitable[str | None]]
@@ -30,16 +30,23 @@ def checked_origin(origin: str) -> str:
 
 class Access:
     def __init__(
-        self, authorize: Authorize, identify: Identify | None, origins: Iterable[str]
+        self,
+        authorize: Authorize,
+        identify: Identify | None,
+        origins: Iterable[str],
+        owner: Identify | None,
     ) -> None:
         if not callable(authorize):
             raise TypeError("authorize must be an async function of (request, session_id, action)")
         if identify is not None and not callable(identify):
             raise TypeError("identify must be an async function of one request")
+        if owner is not None and not callable(owner):
+            raise TypeError("owner must be an async function of one request")
         if isinstance(origins, str):
             raise TypeError(f"origins takes a collection, such as [{origins!r}]")
         self._authorize = authorize
         self._identify = identify
+        self._owner = owner
         self._origins = frozenset(map(checked_origin, origins))
 
     def check_origin(self, request: Request) -> None:
@@ -66,6 +73,13 @@ class Access:
 
     async def who(self, request: Request) -> str | None:
         return None if self._identify is None else await self._identify(request)
+
+    async def owner(self, request: Request) -> str | None:
+        """Whose sessions a request lists, and makes. None for everyone's."""
+        owner: object = None if self._owner is None else await self._owner(request)
+        if owner is not None and not isinstance(owner, str):
+            raise TypeError(f"owner must return text or None, not {type(owner).__name__}")
+        return owner
 
     async def _ask(self, request: Request, session_id: str | None, action: Action) -> bool:
         verdict: object = await self._authorize(request, session_id, action)

@@ -16,7 +16,7 @@ from harness_replay import _tasks
 from harness_replay._ids import check_type
 from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
-from harness_replay.web import chat, routes, viewer
+from harness_replay.web import chat, finding, routes, viewer
 from harness_replay.web.access import Access, Authorize, Identify
 from harness_replay.web.conversation import media
 from harness_replay.web.limits import WebLimits
@@ -34,8 +34,9 @@ Handler = Callable[[Service, Request], Awaitable[Response]]
 # another route, whether or not a proxy decodes its slashes.
 _SESSION = "/sessions/{session_id:path}"
 _ROUTES: list[tuple[str, str, Handler]] = [
-    ("GET", "/sessions", routes.sessions),
-    ("GET", "/gates", routes.all_gates),
+    ("GET", "/sessions", finding.sessions),
+    ("GET", "/search", finding.hits),
+    ("GET", "/gates", finding.all_gates),
     ("GET", f"{_SESSION}/events", routes.events),
     ("GET", f"{_SESSION}/history", routes.history),
     ("GET", f"{_SESSION}/info", routes.info),
@@ -52,6 +53,9 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 _CHAT_CLIENT_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/chat/{session_id:path}/media", media.serve),
 ]
+# A released `authorize` may allow every action, so an application has to ask for these.
+_RENAME_ROUTE = ("POST", f"{_SESSION}/rename", finding.rename)
+_DELETE_ROUTE = ("POST", f"{_SESSION}/delete", finding.delete)
 _VIEWER_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/", viewer.page),
     ("GET", f"{_SESSION}/view", viewer.view),
@@ -68,6 +72,7 @@ class App:
         running: Running | None,
         limits: WebLimits,
         with_viewer: bool,
+        more_routes: Iterable[tuple[str, str, Handler]] = (),
     ) -> None:
         self._source = source
         self._access = access
@@ -80,6 +85,7 @@ class App:
                 Route(path, self._endpoint(handler), methods=[method])
                 for method, path, handler in _ROUTES
                 + _CHAT_CLIENT_ROUTES
+                + list(more_routes)
                 + (_VIEWER_ROUTES if with_viewer else [])
             ],
             redirect_slashes=False,
@@ -189,6 +195,9 @@ def create_app(
     agent_name: str | None = None,
     drain_seconds: float | None = None,
     max_attempts: int = MAX_ATTEMPTS,
+    owner: Identify | None = None,
+    renaming: bool = False,
+    deleting: bool = False,
 ) -> App:
     """Serve an open harness, or an unawaited `connect(...)` that the app opens and closes.
 
@@ -199,6 +208,10 @@ def create_app(
     With `resumable`, a crash or a shutdown only pauses a turn. With `when_busy="queue"`, a prompt
     waits for the turn before it. `await context(request)` gives a new turn its `context`. The app
     is a `Worker` whose name is `agent_name`; `drain_seconds` is 30 if it is resumable, and else 0.
+
+    `await owner(request)` says whose sessions a request lists and searches, or None for everyone's.
+    A session's first message gives it a title, and that owner, or else its sender. `renaming` and
+    `deleting` add the routes for those, under the actions "rename" and "delete".
     """
     if not isinstance(harness, (Harness, Opening)):
         raise TypeError(f"pass a Harness or connect(...), not {type(harness).__name__}")
@@ -207,7 +220,9 @@ def create_app(
     if resumes is not None and (not callable(resumes) or inspect.iscoroutinefunction(resumes)):
         raise TypeError("resumes must be a plain function of one ResumableTurn, not an async one")
     check_type(limits, WebLimits, "limits")
-    access = Access(authorize, identify, origins)
+    access = Access(authorize, identify, origins, owner)
+    check_type(renaming, bool, "renaming")
+    check_type(deleting, bool, "deleting")
     check_type(resumable, bool, "resumable")
     if when_busy not in ("refuse", "queue"):
         raise ValueError("when_busy must be 'refuse' or 'queue'")
@@ -228,4 +243,5 @@ def create_app(
             poll_seconds=limits.resume_seconds,
         )
         running = Running(settings, when_busy == "queue", context)
-    return App(harness, access, running, limits, viewer)
+    changes = [route for route, on in ((_RENAME_ROUTE, renaming), (_DELETE_ROUTE, deleting)) if on]
+    return App(harness, access, running, limits, viewer, changes)

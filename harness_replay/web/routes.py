@@ -12,9 +12,7 @@ from starlette.responses import Response
 from harness_replay.errors import ReplayError, ReplayGapError, SessionNotFoundError
 from harness_replay.events.base import Delivery
 from harness_replay.events.messages import Message
-from harness_replay.events.types import Gate
-from harness_replay.harness import Harness, finder_of
-from harness_replay.session.listing import SessionInfo
+from harness_replay.harness import Harness
 from harness_replay.web import inputs
 from harness_replay.web.frames import event_json
 from harness_replay.web.problems import bad_request, json_response
@@ -45,46 +43,6 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Interrupt(msgspec.Struct, forbid_unknown_fields=True):
     turn_id: str | None = None
-
-
-async def sessions(service: Service, request: Request) -> Response:
-    access = service.access
-    await access.require(request, None, "list")
-    limit = inputs.page_size(request, service.limits.page_items)
-    order, after = request.query_params.get("order", "id"), request.query_params.get("after")
-    if order not in ("id", "recent"):
-        raise bad_request("order must be 'id' or 'recent'")
-    if after is not None:
-        inputs.valid_id(after, "after")
-        if order == "recent":  # The page would tell when that session was last active.
-            await access.require(request, after, "read")
-    # Read on until the page is full: a position to go on from must not name a hidden session.
-    shown: list[SessionInfo] = []
-    finder, recent = finder_of(service.harness), order == "recent"
-    start = await finder.place_of(after, recent)
-    async with aclosing(finder.walk(after=start, recent=recent, expected=limit + 1)) as found:
-        async for info, _ in found:
-            if await access.allows(request, info.id, "read"):
-                if len(shown) == limit:
-                    return json_response({"sessions": shown, "more": True})
-                shown.append(info)
-    return json_response({"sessions": shown, "more": False})
-
-
-async def all_gates(service: Service, request: Request) -> Response:
-    await service.access.require(request, None, "list")
-    limit = inputs.page_size(request, service.limits.page_items)
-    after = request.query_params.get("after", "")
-    by_session: dict[str, list[Gate]] = {}
-    for gate in await service.harness.open_gates():
-        by_session.setdefault(gate.session_id, []).append(gate)
-    shown: list[Gate] = []
-    for session_id in sorted(by_session):
-        if session_id > after and await service.access.allows(request, session_id, "read"):
-            if len(shown) >= limit:
-                return json_response({"gates": shown, "more": True})
-            shown += by_session[session_id]
-    return json_response({"gates": shown, "more": False})
 
 
 async def info(service: Service, request: Request) -> Response:
@@ -157,9 +115,8 @@ async def start_turn(service: Service, request: Request) -> Response:
     if body.interrupt:
         await service.access.require(request, session_id, "interrupt")
     by, context = await service.access.who(request), await runs.context_of(request)
-    started, made = await runs.start(
-        NewTurn(session_id, turn_id, Message.user(body.prompt), body.interrupt, by, context)
-    )
+    new = NewTurn(session_id, turn_id, Message.user(body.prompt), body.interrupt, by, context)
+    started, made = await runs.start(new._replace(owner=await service.access.owner(request)))
     return json_response({"turn_id": turn_id, "seq": started.seq}, 202 if made else 200)
 
 

@@ -22,13 +22,14 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.events.messages import Message
 from harness_replay.events.open_turns import OpenTurn, OpenTurns
-from harness_replay.harness import Harness, journals_of
+from harness_replay.harness import Harness, journals_of, leases_of
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.state import load_state
 from harness_replay.session import keys
 from harness_replay.session.origins import Beginning as Started
 from harness_replay.session.origins import find_beginning
-from harness_replay.session.session import Session
+from harness_replay.session.session import Session, controller_of
+from harness_replay.session.updates import Update, opening_update
 from harness_replay.web.problems import Refusal, shutting_down
 from harness_replay.worker.crew import Crew, Settings
 from harness_replay.worker.job import Job
@@ -59,6 +60,12 @@ class NewTurn(NamedTuple):
     context: Mapping[str, Any] | None = None
     # Called under the lease; gives events to store with the start. Such a turn is never queued.
     events: Callable[[], Awaitable[Sequence[Event]]] | None = None
+    # Who owns the session if this is its first message. Without one, the sender does.
+    owner: str | None = None
+
+    @property
+    def opening(self) -> Update:
+        return opening_update(self.message.text, self.by if self.owner is None else self.owner)
 
 
 async def find_start(harness: Harness, session_id: str, turn_id: str) -> Started | None:
@@ -134,6 +141,7 @@ class Runs:
             raise Refusal(503, "TooManyTurns", f"{message}; try again")
         elif new.interrupt:
             await self._clear(await load_state(journals_of(self._harness), new.session_id), new)
+        await leases_of(self._harness).update(new.session_id, new.opening)
         await self._harness.send(
             new.session_id,
             new.message,
@@ -168,10 +176,11 @@ class Runs:
                 return
             async with session:
                 job.session = session
+                opening = new.opening.notes(controller_of(session).state)
                 turn = session.turn(
                     new.message,
                     turn_id=new.turn_id,
-                    events=() if new.events is None else await new.events(),
+                    events=[*opening, *(() if new.events is None else await new.events())],
                     resumable=self._settings.resumable,
                     by=new.by,
                     context=new.context,

@@ -45,6 +45,7 @@ async def send(chat: Chat, message_id: str, prompt: Message, view: View, *, agai
     turn_id = _version(message_id, len(versions) + (again or not versions))
     by, context = await service.access.who(chat.request), await runs.context_of(chat.request)
     new = NewTurn(session_id, turn_id, prompt, interrupt, by, context)
+    new = new._replace(owner=await service.access.owner(chat.request))
     if again and versions:
         retraction = partial(_retraction, chat, versions, prompt, view)
         await retraction()  # A post that is refused must not interrupt a turn first.
