@@ -15,6 +15,7 @@ TITLES = {
     "sessions": "Sessions and turns",
     "pydantic_turns": "Pydantic AI turns",
     "postgres": "PostgreSQL",
+    "finding": "Finding sessions",
     "workers": "Workers",
     "web": "Server-Sent Events",
 }

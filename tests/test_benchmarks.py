@@ -18,7 +18,7 @@ from benchmarks.measure import ROOT, Bench, IncompleteError, Row, in_process
 from tests.support import programs
 
 NEEDS = {"appends": "redis-server", "slow_disk": "redis-server", "postgres": "postgres"}
-NEEDS["workers"] = "postgres"
+NEEDS["workers"] = NEEDS["finding"] = "postgres"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the suite needs Linux")
 

@@ -106,7 +106,13 @@ def current_lines():
             choices = getattr(option.type, "choices", [""])
             yield from (f"command {name} {flag} {c}" for flag in option.opts for c in choices)
     yield from (
-        f"route {method} {path}" for method, path, _ in app._ROUTES + app._CHAT_CLIENT_ROUTES
+        f"route {method} {path}"
+        for method, path, _ in [
+            *app._ROUTES,
+            *app._CHAT_CLIENT_ROUTES,
+            app._RENAME_ROUTE,
+            app._DELETE_ROUTE,
+        ]
     )
 
 
