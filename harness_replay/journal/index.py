@@ -109,8 +109,8 @@ class Index(Protocol):
 
     async def known(self, session_ids: Sequence[str], needle: str) -> dict[str, Known]: ...
 
-    async def drop_deleted(self) -> None:
-        """After `behind`: drop the sessions that an earlier release, or a person, deleted."""
+    async def tidy(self) -> None:
+        """Ends a round of updates. Drops the sessions that an earlier release deleted."""
 
     async def backlogs(self, session_ids: Sequence[str], *, text: bool) -> list[Backlog]:
         """Call this before reading the journals. It leaves out those that need no reading."""

@@ -125,7 +125,7 @@ class Indexer:
                 elif backlog.session_id in labels:
                     batch.updates.append(IndexUpdate(backlog, labels[backlog.session_id]))
             await batch.store()
-        await index.drop_deleted()
+        await index.tidy()
 
     async def _labels(self, session_ids: Sequence[str]) -> dict[str, list[int]]:
         """A damaged session gets none. It stays a candidate for every query until it is mended."""

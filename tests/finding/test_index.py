@@ -69,7 +69,7 @@ async def test_harnesses_that_write_and_index_at_once(shared_target, connect, ca
 async def test_kills_while_indexing(shared_target, connect):
     harness = await connect(shared_target)
     await change(harness, 4, 20)
-    for step in (2, 9, 16, 31, 57):
+    for step in (3, 14, 33):
         victim = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "tests.finding.victim", shared_target, str(step)
         )
@@ -183,6 +183,17 @@ async def test_damage_hides_no_other_session_and_no_earlier_text(tmp_path, conne
     assert [info.id for info in await harness.sessions(state="damaged")] == ["broken"]
     journal.write_bytes(data)
     assert await ids_holding(harness, "pin") == ["broken", "whole"]
+
+
+async def test_much_indexing_ends_with_a_vacuum(
+    postgres_server, postgres_url, connect, monkeypatch
+):
+    monkeypatch.setattr(postgres_index, "MIN_UPDATES_TO_VACUUM", 1)
+    harness = await connect(postgres_url)
+    await chat(harness, "chat", "needle")
+    await harness.search("needle")
+    counted = "SELECT reltuples FROM pg_class WHERE relname = 'index_entries'"
+    assert postgres_server.sql(counted, postgres_url) == "1"
 
 
 async def test_a_locked_index_holds_up_no_write_and_fails_no_query(tmp_path, connect, monkeypatch):

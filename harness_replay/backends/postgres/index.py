@@ -5,6 +5,7 @@ entry, so what a slow reader brings later has nothing to hang from.
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -36,9 +37,13 @@ from harness_replay.limits import KIB
 CHARS_PER_STATEMENT = 256 * KIB
 PASSAGES_PER_DELETE = 2000
 DELETED_PER_STATEMENT = 1000
+MIN_UPDATES_TO_VACUUM = 2000
 
 _IS_MISSING = (asyncpg.UndefinedTableError, asyncpg.UndefinedColumnError)
 _IS_UNUSABLE = (asyncpg.SyntaxOrAccessError, asyncpg.InternalServerError)
+
+# Spelled so that no planner, misled by the statistics of a small table, takes the index by time.
+_IS_LIVE = "state || '' = 'live'"
 
 _MARKS = {False: "labels_mark", True: "text_mark"}
 # Whether the entry `e` has all of the head `s`. Text counts only with labels, by which it is found.
@@ -49,7 +54,7 @@ _HAS_ALL = {
 
 _BEHIND = f"""
 SELECT id, -rank FROM (
-    SELECT id, -{WRITTEN_AT} AS rank FROM $schema.sessions s WHERE {{unmarked}} AND state = 'live'
+    SELECT id, -{WRITTEN_AT} AS rank FROM $schema.sessions s WHERE {{unmarked}} AND {_IS_LIVE}
         AND (listed_at IS NOT NULL OR (
             SELECT {{has_all}} FROM $schema.index_entries e WHERE journal = s.journal) IS NOT TRUE)
 ) behind WHERE {{after}} ORDER BY {{order}} LIMIT $3
@@ -81,16 +86,16 @@ FROM $schema.sessions s JOIN $schema.index_entries e USING (journal) LEFT JOIN L
 ) p ON true WHERE s.id = ANY($1::text[]) AND e.text_seq > 0 ORDER BY p.seq
 """
 
-_ADD_ENTRIES = """
+_ADD_ENTRIES = f"""
 INSERT INTO $schema.index_entries (journal)
-SELECT journal FROM $schema.sessions WHERE id = ANY($1::text[]) AND state = 'live' ORDER BY journal
+SELECT journal FROM $schema.sessions WHERE id = ANY($1::text[]) AND {_IS_LIVE} ORDER BY journal
 ON CONFLICT DO NOTHING
 """
 
 _BACKLOGS = f"""
 SELECT s.id, e.text_seq, s.tip, e.entry, {WRITTEN_AT}, {{has_all}}
 FROM $schema.sessions s JOIN $schema.index_entries e USING (journal)
-WHERE s.id = ANY($1::text[]) AND s.state = 'live'
+WHERE s.id = ANY($1::text[]) AND {_IS_LIVE}
 """
 
 _ADD_PASSAGES = """
@@ -143,15 +148,25 @@ WITH heads AS (
 
 # It passes over a head that is held or locked, so no writer waits for it.
 _MARK = f"""
-UPDATE $schema.sessions s
-SET labels_mark = listed_at, text_mark = CASE WHEN has_text THEN listed_at ELSE text_mark END
-FROM (
-    SELECT journal, e.text_seq = s.tip AND s.tip > 0 AS has_text
-    FROM $schema.index_entries e JOIN $schema.sessions s USING (journal)
-    WHERE e.entry = ANY($1::text::bigint[]) AND {_HAS_ALL[False]}
-        AND state = 'live' AND listed_at IS NOT NULL
-    FOR KEY SHARE OF e SKIP LOCKED FOR NO KEY UPDATE OF s SKIP LOCKED
-) done WHERE s.journal = done.journal
+WITH done AS MATERIALIZED (
+    SELECT e.journal, e.text_seq = s.tip AND s.tip > 0 AS has_text FROM (
+        SELECT * FROM $schema.index_entries WHERE entry = ANY($1::text::bigint[])
+        FOR KEY SHARE SKIP LOCKED
+    ) e, LATERAL (
+        SELECT tip FROM $schema.sessions
+        WHERE journal = e.journal AND {_IS_LIVE} AND num_nulls(listed_at) = 0
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) s WHERE {_HAS_ALL[False]}
+)
+UPDATE $schema.sessions SET labels_mark = listed_at, text_mark = CASE
+    WHEN journal IN (SELECT journal FROM done WHERE has_text) THEN listed_at ELSE text_mark END
+WHERE journal = ANY(ARRAY(SELECT journal FROM done))
+"""
+
+# After much indexing, queries would step over dead rows, by old statistics, until autovacuum came.
+_VACUUM = """
+VACUUM (ANALYZE, SKIP_LOCKED, TRUNCATE false)
+    $schema.sessions, $schema.index_entries, $schema.index_labels, $schema.index_passages
 """
 
 _JOURNALS = "SELECT journal FROM $schema.sessions WHERE id = ANY($1::text[])"
@@ -253,6 +268,7 @@ class PostgresIndex:
         self._database = database
         self._read_only = read_only
         self.migration = Migration(database)
+        self._updates = 0
 
     async def _read(self, statement: str, *args: object) -> Rows:
         try:
@@ -289,7 +305,11 @@ class PostgresIndex:
         )
         return [Place(*row) for row in await self._read(statement, *start, limit)]
 
-    async def drop_deleted(self) -> None:
+    async def tidy(self) -> None:
+        updates, self._updates = self._updates, 0
+        if updates >= MIN_UPDATES_TO_VACUUM:
+            with contextlib.suppress(DatabaseError):
+                await self._database.run_script(_VACUUM)
         while deleted := await self._read(_DELETED):
             try:
                 await drop_entries(self._database, [row[0] for row in deleted])
@@ -363,6 +383,7 @@ class PostgresIndex:
         ]
 
     async def store(self, updates: Sequence[IndexUpdate]) -> None:
+        self._updates += len(updates)
         for group in _statements_for(updates):
             columns = await asyncio.to_thread(_columns, group)
             await self._write(_ADD_PASSAGES, *columns, seconds=self._database.outage_seconds)

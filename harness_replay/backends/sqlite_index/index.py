@@ -124,7 +124,7 @@ class SqliteIndex:
             self._gone = [id_ for id_ in suspects if id_ not in versions]
             return [Place(id_, versions[id_].written_at) for id_ in suspects if id_ in versions]
 
-    async def drop_deleted(self) -> None:
+    async def tidy(self) -> None:
         if gone := self._gone:
             self._gone = []
             await self._database.run(lambda: self.drop(gone))
