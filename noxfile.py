@@ -90,7 +90,8 @@ def lowest(session: nox.Session, part: str) -> None:
     tools = [name for name in _groups("test") if part == "frameworks" or "langgraph" not in name]
     session.run("uv", "pip", "install", "-q", "-c", str(pins), *tools)
     others = ["integrations", "test_benchmarks.py", "test_docs.py", "test_public_api.py"]
-    ignored = [f"--ignore=tests/{name}" for name in others]
+    ignored = [f"--ignore=tests/{name}" for name in (*others, "web/test_chat_page.py")]
+    ignored.append("--deselect=tests/web/test_serve.py::test_the_example_refunds")
     _pytest(session, *(["tests/integrations"] if part == "frameworks" else ignored))
 
 

@@ -18,6 +18,7 @@ TITLES = {
     "finding": "Finding sessions",
     "workers": "Workers",
     "web": "Server-Sent Events",
+    "chat": "Loading a chat",
 }
 
 

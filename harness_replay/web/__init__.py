@@ -9,7 +9,8 @@ except ImportError as error:
 
 from harness_replay.web.access import Action
 from harness_replay.web.app import App, create_app
+from harness_replay.web.browser_tools import run_in_browser
 from harness_replay.web.limits import WebLimits
 from harness_replay.web.streams import EventStreamResponse
 
-__all__ = ["Action", "App", "EventStreamResponse", "WebLimits", "create_app"]
+__all__ = ["Action", "App", "EventStreamResponse", "WebLimits", "create_app", "run_in_browser"]

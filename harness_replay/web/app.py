@@ -16,7 +16,7 @@ from harness_replay import _tasks
 from harness_replay._ids import check_type
 from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
-from harness_replay.web import chat, finding, routes, viewer
+from harness_replay.web import ag_ui, chat, finding, routes, viewer
 from harness_replay.web.access import Access, Authorize, Identify
 from harness_replay.web.conversation import media
 from harness_replay.web.limits import WebLimits
@@ -52,6 +52,7 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 # A request to these is made from what a chat's messages or its client give.
 _CHAT_CLIENT_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/chat/{session_id:path}/media", media.serve),
+    ("POST", "/ag-ui", ag_ui.run),
 ]
 # A released `authorize` may allow every action, so an application has to ask for these.
 _RENAME_ROUTE = ("POST", f"{_SESSION}/rename", finding.rename)

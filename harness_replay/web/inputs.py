@@ -3,7 +3,8 @@
 import asyncio
 import re
 from collections.abc import Sized
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, overload
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -55,7 +56,13 @@ class Body:
     def __init__(self, data: bytes) -> None:
         self._data = data
 
-    def decode(self, shape: type[T]) -> T:
+    @overload
+    def decode(self, shape: type[T]) -> T: ...
+
+    @overload
+    def decode(self, shape: UnionType) -> Any: ...
+
+    def decode(self, shape: Any) -> Any:
         try:
             return msgspec.json.decode(self._data, type=shape)
         except msgspec.ValidationError as error:

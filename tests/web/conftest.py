@@ -1,13 +1,17 @@
 import asyncio
 import contextlib
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 import uvicorn
 
 from harness_replay.web import WebLimits, create_app
+from tests.support import programs
 from tests.support.postgres import free_port
 from tests.web.agents import Agent
+from tests.web.pages import PROTOCOLS, Pages, npm_install
 from tests.web.server import anyone
 from tests.web.support import Process, client_for, eventually
 
@@ -63,6 +67,24 @@ def serve(host, agent):
 @pytest.fixture
 async def memory(connect):
     return await connect("memory:")
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    return npm_install(Path(__file__).parent / "ai_client", tmp_path_factory.mktemp("ai"))
+
+
+@pytest.fixture(params=PROTOCOLS)
+async def pages(request, installed):
+    process = await asyncio.create_subprocess_exec(
+        *(programs.require("node"), installed / "pages.mjs"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        limit=2**24,
+    )
+    yield Pages(process, request.param)
+    process.kill()
+    await process.wait()
 
 
 @pytest.fixture

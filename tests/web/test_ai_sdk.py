@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -14,17 +12,6 @@ from tests.web.agents import FIRST_HALF, SECRET, SENTENCE, calling
 from tests.web.support import answer, eventually, frames_in, open_gate, problem, start, until_type
 
 ODD_ID = "a/b c%2F/stream"
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ai")
-    shutil.copytree(Path(__file__).parent / "ai_client", folder, dirs_exist_ok=True)
-    flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
-    install = [programs.require("npm"), "install", "--prefer-offline", "--no-package-lock", *flags]
-    done = subprocess.run(install, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return folder
 
 
 class Chat:

@@ -7,8 +7,7 @@ and moves nothing, so its copy may end up different. `matches` tells.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from harness_replay.web.chat.ui_messages import Json, present
-from harness_replay.web.conversation.values import same_value
+from harness_replay.web.conversation.values import Json, present, same_value
 
 _TEXTS = ("text", "reasoning")
 _INPUT = ("type", "input", "title")
@@ -200,7 +199,7 @@ def _fits(held: _Held, part: Json) -> bool:
 
 
 def _must_start_over(has: Json, part: Json) -> bool:
-    """Only its input takes an outcome off a part, or hands the part to the browser."""
+    """Only its input takes an outcome off a part."""
     if part["state"] == "input-available":
         return not _same(has, part, "state", "providerExecuted")
     had_outcome = any(has.get(name) is not None for name in _OUTCOME)

@@ -6,13 +6,12 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from harness_replay.events import types as ev
 from harness_replay.events.messages import Block, DataPart, Message, TextBlock
 from harness_replay.web import inputs
-from harness_replay.web.chat.ui_messages import Json, present
-from harness_replay.web.conversation.answering import Decision, tool_outcome
+from harness_replay.web.conversation.answering import Decision, action_for, tool_outcome
 from harness_replay.web.conversation.media import posted_media
 from harness_replay.web.conversation.reply import Reply
+from harness_replay.web.conversation.values import Json, present
 from harness_replay.web.problems import bad_request
 
 
@@ -90,31 +89,19 @@ class Post(msgspec.Struct, rename="camel"):
         return message
 
     def decisions(self, reply: Reply) -> Iterator[Decision]:
-        errands = {
-            reply.tool_for(q).id: q for q in reply.open_questions.values() if q.is_for_browser
-        }
+        errands = dict(reply.errands())
         for part in self.subject().parts:
             approval, errand = part.approval, errands.get(part.tool_call_id or "")
             if errand and part.state in ("output-available", "output-error"):
                 error = part.error_text or "" if part.state == "output-error" else None
-                yield tool_outcome(errand.gate, bytes(part.output).decode() or "null", error)
+                yield tool_outcome(errand, bytes(part.output).decode() or "null", error)
             elif part.state == "approval-responded" and approval and approval.approved is not None:
                 extras = self.answers.get(approval.id) or Extras()
                 question = reply.questions.get(approval.id)
-                action = extras.action or _action_for(approval, question.gate if question else None)
+                gate = question.gate if question else None
+                action = extras.action or action_for(gate, approval.approved, approval.reason)
                 arguments = inputs.small_value(extras.arguments, "an answer's arguments")
                 yield Decision(approval.id, action, approval.reason, arguments, extras.always)
-
-
-def _action_for(approval: Approval, gate: ev.Gate | None) -> str:
-    """An action that the gate does not offer is refused later; none is guessed."""
-    offered = gate.actions if gate else ()
-    plain = ev.APPROVE if approval.approved else ev.DENY
-    if plain in offered:
-        return plain
-    if approval.reason in offered and (approval.approved or approval.reason != ev.APPROVE):
-        return str(approval.reason)
-    return ev.FREE_ANSWER if approval.approved and ev.FREE_ANSWER in offered else plain
 
 
 def prompt_of(message: UIMessage) -> Message:

@@ -100,7 +100,7 @@ async def messages(service: Service, request: Request) -> Response:
         if page and encoded and (room < 0 or len(page) + len(encoded) > limit):
             headers["link"] = f'<?before={before}&limit={limit}>; rel="prev"'
             break
-        page[:0], before = map(msgspec.Raw, encoded), exchange.first_seq
+        page[:0], before = map(msgspec.Raw, encoded), exchange.position
         if exchange.is_open:
             service.streams.unfinished.expect(chat.session_id, exchange.id)
         await asyncio.sleep(0)

@@ -6,10 +6,10 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Event, event_body
 from harness_replay.journal.encoding import to_json
 from harness_replay.web.chat.client_copy import ClientCopy
-from harness_replay.web.chat.ui_messages import Json, ReplyParts, metadata_of
+from harness_replay.web.chat.ui_messages import ReplyParts, metadata_of
 from harness_replay.web.conversation.exchanges import Exchange
 from harness_replay.web.conversation.following import frame
-from harness_replay.web.conversation.values import for_browser
+from harness_replay.web.conversation.values import Json, for_browser
 from harness_replay.web.problems import Problem
 
 _DONE = b"data: [DONE]\n\n"

@@ -1,13 +1,9 @@
 """Exchanges as the SDK's `UIMessage`s. No I/O."""
 
-from typing import Any
-
 from harness_replay.web.conversation.contents import Prompt
 from harness_replay.web.conversation.exchanges import Exchange
 from harness_replay.web.conversation.parts import Data, File, Part, Phase, Source, Text, Tool
-from harness_replay.web.conversation.values import for_browser
-
-Json = dict[str, Any]
+from harness_replay.web.conversation.values import Json, for_browser, present
 
 STEP_START: Json = {"type": "step-start"}
 
@@ -112,7 +108,7 @@ def _output(tool: Tool) -> object:
 
 def _approval(tool: Tool) -> Json | None:
     """Only in the states in which the SDK's schema allows it. The metadata has every gate."""
-    if (question := tool.question) is None or tool.phase == "in browser":
+    if (question := tool.question) is None:
         return None
     if question.answer is None:
         return {"id": question.gate.id}
@@ -120,7 +116,3 @@ def _approval(tool: Tool) -> Json | None:
     if not granted and tool.phase != "denied":
         return None
     return present(id=question.gate.id, approved=granted, reason=question.answer.text)
-
-
-def present(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -20,6 +20,17 @@ class Decision(NamedTuple):
     always: bool = False
 
 
+def action_for(gate: ev.Gate | None, approved: bool, text: str | None) -> str:
+    """For a client that only says yes or no. No action is guessed: the gate refuses a wrong one."""
+    offered = gate.actions if gate else ()
+    plain = ev.APPROVE if approved else ev.DENY
+    if plain in offered:
+        return plain
+    if text in offered and (approved or text not in (ev.APPROVE, ev.FREE_ANSWER)):
+        return str(text)
+    return ev.FREE_ANSWER if approved and ev.FREE_ANSWER in offered else plain
+
+
 def tool_outcome(gate: ev.Gate, output: str, error: str | None) -> Decision:
     if error is not None:
         return Decision(gate.id, ev.TOOL_ERROR, error)

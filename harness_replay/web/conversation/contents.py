@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness_replay.events import types as ev
+from harness_replay.events.base import Event
 from harness_replay.events.messages import (
     Block,
     DataPart,
@@ -14,8 +15,7 @@ from harness_replay.events.messages import (
     ThinkingBlock,
     ToolResultBlock,
 )
-from harness_replay.events.turns import messages_in
-from harness_replay.web.conversation.media import Links, safe_url
+from harness_replay.web.conversation.media import Links, safe_url, shown_messages
 from harness_replay.web.conversation.parts import Data, File, Part, Source, Text
 from harness_replay.web.conversation.reply import Reply
 
@@ -31,11 +31,11 @@ class Prompt:
 
 
 class Contents:
-    def __init__(self, event: ev.TurnStarted | ev.StepDone, seq: int, links: Links) -> None:
+    def __init__(self, event: Event, seq: int, links: Links) -> None:
         self._event = event
         self._seq = seq
         self._links = links
-        self._messages = messages_in(event)
+        self._messages = shown_messages(event)
         self._streamed = (event.streamed or None) if isinstance(event, ev.StepDone) else None
         # The part that was added last.
         self._last: Part | None = None

@@ -1,6 +1,7 @@
 """The state machine's changes, sorted into exchanges: a prompt and the reply to it. No I/O."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -8,10 +9,11 @@ from harness_replay.events import turns
 from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event, event_body
 from harness_replay.events.messages import ToolResultBlock
-from harness_replay.events.open_turns import OPEN_STATUSES
+from harness_replay.events.open_turns import ENDED_STATUSES
 from harness_replay.events.ordering import earlier_attempt
 from harness_replay.events.pairing import CallNode
 from harness_replay.events.turns import TurnMachine, TurnNode
+from harness_replay.limits import MAX_SEQ
 from harness_replay.web.conversation.contents import Contents, Prompt
 from harness_replay.web.conversation.media import Links, shortened
 from harness_replay.web.conversation.parts import Data
@@ -20,6 +22,7 @@ from harness_replay.web.conversation.reply import Reply
 # A user's message id is its turn's id. Editing or regenerating makes a further version.
 VERSION = re.compile(r"#v[0-9]+$")
 REPLY_SUFFIX = ":reply"
+_QUEUE_POSITION = MAX_SEQ // 2
 
 
 @dataclass(eq=False)
@@ -30,13 +33,14 @@ class Exchange:
     first_seq: int
     # The latest attempt.
     node: TurnNode
-    # The seq of the last thing that a person did here: a prompt, an answer or a retry.
+    # The seq of its latest prompt, retry or closed gate: what a second tab may have missed.
     revision: int
     prompts: list[Prompt] = field(default_factory=list)
     reply: Reply = field(default_factory=Reply)
     # The starts and steps that are not retracted.
     event_ids: dict[str, None] = field(default_factory=dict)
     was_retracted: bool = False
+    is_queued: bool = False
     end: Event | None = None
     # A resumed turn streams its stored steps again, only to discard them.
     streamed_steps: int = 0
@@ -45,6 +49,11 @@ class Exchange:
     @property
     def reply_id(self) -> str:
         return self.id + REPLY_SUFFIX
+
+    @property
+    def position(self) -> int:
+        """Prompts that wait in the queue come after all others."""
+        return self.first_seq + self.is_queued * _QUEUE_POSITION
 
     @property
     def is_shown(self) -> bool:
@@ -57,25 +66,27 @@ class Exchange:
 
     @property
     def is_open(self) -> bool:
-        return self.node.turn.status in OPEN_STATUSES
+        return self.node.turn.status not in ENDED_STATUSES
 
     def first_summary(self) -> dict[str, object]:
         turn_id = self.node.turn.id and self.id
         first = {"id": turn_id, "status": "running", "error": None, "reason": None}
         return {**first, "revision": self.first_seq, "gates": {}}
 
-    def summary(self) -> dict[str, object]:
+    def summary(self, call_id: Callable[[str], str] = str) -> dict[str, object]:
         """What the parts do not say. A client merges it, so no key ever goes."""
-        reply, end, status = self.reply, self.end, self.node.turn.status
+        reply, end = self.reply, self.end
+        status: str = self.node.turn.status
         gates = {
-            gate_id: {"toolCallId": reply.tool_for(question).id, **question.fields()}
+            gate_id: {"toolCallId": call_id(reply.tool_for(question).id), **question.fields()}
             for gate_id, question in reply.questions.items()
             if not question.is_for_browser
         }
-        open_status = "waiting" if reply.open_questions else "running"
+        if status in ("running", "paused"):
+            status = "waiting" if reply.open_questions else "running"
         return {
             "id": self.node.turn.id,
-            "status": open_status if self.is_open else status,
+            "status": status,
             "error": end.error if isinstance(end, ev.TurnFailed) else None,
             "reason": end.reason if isinstance(end, ev.TurnInterrupted) else None,
             "revision": self.revision,
@@ -92,6 +103,8 @@ class Conversation:
         self._links = links or Links()
         self._machine = TurnMachine()
         self._by_root: dict[TurnNode, Exchange] = {}
+        # By the id of its `TurnQueued`, each exchange that has not started.
+        self._by_queued: dict[str, Exchange] = {}
         self._homes: dict[CallNode, Reply] = {}
         self._by_event: dict[str, tuple[Exchange, list[turns.MessageAdded]]] = {}
 
@@ -106,7 +119,7 @@ class Conversation:
         return gate_id in self._machine.answers
 
     def shown(self) -> list[Exchange]:
-        return [exchange for exchange in self.exchanges if exchange.is_shown]
+        return sorted((e for e in self.exchanges if e.is_shown), key=lambda e: e.position)
 
     def apply(self, delivery: Delivery) -> None:
         event, seq = shortened(delivery)
@@ -118,6 +131,9 @@ class Conversation:
                 self._change(self._exchange(change.node, event), change, event)
         if isinstance(event, (ev.TurnStarted, ev.StepDone)):
             self._add_messages(event)
+        elif isinstance(event, ev.MessagesRetracted):
+            for withdrawn in filter(None, map(self._by_queued.get, event.event_ids)):
+                withdrawn.event_ids, withdrawn.was_retracted = {}, True
         elif event.turn_id is not None and (exchange := self.exchange_of(event.turn_id)):
             if is_applications(event) and seq is not None:
                 body = event_body(event)
@@ -130,10 +146,12 @@ class Conversation:
         root = node.root
         if (exchange := self._by_root.get(root)) is None:
             earlier = earlier_attempt(self._machine, root)
+            if root.queued is not None and root.queued.retry_of is not None:
+                earlier = self._machine.node(root.queued.retry_of)
             if (exchange := self._by_root.get(earlier) if earlier else None) is None:
                 return self._begin(root, root.turn.id or event.event_id)
             exchange.node, exchange.repeats_to_come = root, exchange.streamed_steps
-            exchange.revision, self._by_root[root] = self.last_seq, exchange
+            self._by_root[root] = exchange
         return exchange
 
     def _begin(self, root: TurnNode, exchange_id: str) -> Exchange:
@@ -158,8 +176,7 @@ class Conversation:
                 reply.open_gate(change.gate, change.call, at)
             case turns.GateChanged(answer=ev.GateResolved() as answer):
                 reply.close_gate(answer)
-                if answer.action is not None:
-                    exchange.revision = self.last_seq
+                exchange.revision = self.last_seq
             case turns.CallChanged() if not isinstance(event, ev.StepDone):
                 exchange.repeats_to_come *= change.trigger != "started"
                 # A gate's own change follows, and makes the part.
@@ -168,11 +185,28 @@ class Conversation:
                 self._home_of(change.call, reply).update_call(change.call, at, show=show)
 
     def _turn_changed(self, exchange: Exchange, event: Event) -> None:
-        if isinstance(event, ev.TurnResumed):
+        if isinstance(event, (ev.TurnQueued, ev.TurnStarted)):
+            exchange.revision = self.last_seq
+        if isinstance(event, ev.TurnQueued) and exchange.first_seq == self.last_seq:
+            self._enqueue(exchange, event)
+        elif exchange.is_queued:
+            exchange.is_queued = False
+            exchange.first_seq = exchange.revision = self.last_seq
+            if isinstance(event, ev.TurnStarted):
+                del self._by_queued[exchange.event_ids.popitem()[0]]
+                exchange.prompts = []
+        elif isinstance(event, ev.TurnResumed):
             exchange.repeats_to_come = exchange.streamed_steps
         exchange.end = event if isinstance(event, ev.TURN_ENDS) else None
         if exchange.end is not None:
             exchange.reply.stop_expecting_results()
+
+    def _enqueue(self, exchange: Exchange, event: ev.TurnQueued) -> None:
+        exchange.is_queued, exchange.event_ids[event.event_id] = True, None
+        self._by_queued[event.event_id] = exchange
+        if event.message is not None:
+            contents = Contents(event, self.last_seq, self._links)
+            exchange.prompts.append(contents.prompt(VERSION.sub("", exchange.id), 0))
 
     def _subagent(self, reply: Reply, node: TurnNode, at: datetime, **changes: str) -> None:
         loop = self._machine.loops.get(node.turn.loop_id or "")

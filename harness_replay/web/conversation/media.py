@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from harness_replay.events import types as ev
-from harness_replay.events.base import Delivery
+from harness_replay.events.base import Delivery, Event
 from harness_replay.events.messages import Block, MediaBlock, Message, ToolResultBlock
 from harness_replay.events.turns import messages_in
 from harness_replay.harness import Harness, journals_of
@@ -74,12 +74,18 @@ def safe_url(url: str) -> str:
     return "" if _RUNS_CODE.match(re.sub(r"[\t\n\r]", "", url)) else url
 
 
+def shown_messages(event: Event) -> list[Message]:
+    if isinstance(event, ev.TurnQueued) and event.message is not None:
+        return [event.message]
+    return messages_in(event)
+
+
 def shortened(delivery: Delivery) -> Delivery:
     """A reader that only links to media keeps enough of the data to tell it from other data."""
     event, seq = delivery
     if isinstance(event, ev.StepDone):
         return Delivery(replace(event, messages=list(map(_short_message, event.messages))), seq)
-    if isinstance(event, ev.TurnStarted) and event.message is not None:
+    if isinstance(event, (ev.TurnStarted, ev.TurnQueued)) and event.message is not None:
         return Delivery(replace(event, message=_short_message(event.message)), seq)
     return delivery
 
@@ -105,7 +111,7 @@ async def stored_media(harness: Harness, session_id: str, place: Place) -> Media
     async with journals_of(harness).events(session_id, seq, seq) as cursor:
         async for event, _ in cursor:
             try:
-                found = messages_in(event)[message].blocks[block]
+                found = shown_messages(event)[message].blocks[block]
                 if inner and isinstance(found, ToolResultBlock):
                     found = found.content[inner[0]]
             except IndexError:

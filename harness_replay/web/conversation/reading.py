@@ -1,7 +1,7 @@
 """Reading as much of a journal as a chat needs, and no more."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 
 from starlette.requests import Request
@@ -10,10 +10,11 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event
 from harness_replay.harness import Harness, journals_of
 from harness_replay.journal.backwards import newest_first
+from harness_replay.journal.state import load_state
 from harness_replay.limits import MAX_SEQ
 from harness_replay.web.conversation.exchanges import Conversation, Exchange
 from harness_replay.web.conversation.media import Links, shortened
-from harness_replay.web.runs import find_start, open_turns
+from harness_replay.web.runs import Started, find_start
 from harness_replay.web.service import Service
 
 _EVENTS_PER_PAUSE = 256
@@ -33,19 +34,22 @@ async def _backwards(harness: Harness, session_id: str) -> AsyncGenerator[Delive
 class _Starts:
     """Takes events, newest first, and knows whether each turn among them has had its start."""
 
-    def __init__(self) -> None:
-        self.lacking: set[str] = set()
+    def __init__(self, queued: Iterable[str]) -> None:
+        self.lacking = set(queued)
         self._retracted: set[str] = set()
 
     def messages_begun(self, event: Event) -> int:
         """At least how many messages of a chat begin with this event."""
         if isinstance(event, ev.MessagesRetracted):
             self._retracted.update(event.event_ids)
-        elif isinstance(event, ev.TurnStarted):
+        if isinstance(event, ev.TurnStarted):
             self.lacking.discard(event.turn_id or "")
             self.lacking.update(filter(None, (event.retry_of, event.parent_turn_id)))
             if not (event.retry_of or event.parent_turn_id or event.event_id in self._retracted):
                 return 1 + (event.message is not None)
+        elif isinstance(event, ev.TurnQueued):
+            self.lacking.discard(event.turn_id or "")
+            self.lacking.update(filter(None, (event.retry_of,)))
         elif event.turn_id is not None:
             self.lacking.add(event.turn_id)
         elif isinstance(event, ev.StepDone) and event.event_id not in self._retracted:
@@ -57,7 +61,8 @@ async def _read_back(
     harness: Harness, session_id: str, is_enough: Callable[[Delivery, int], bool]
 ) -> list[Delivery]:
     """From the tip, as a retraction or a retry may lie anywhere after what it changes."""
-    starts, deliveries, enough = _Starts(), [], False
+    state = await load_state(journals_of(harness), session_id)
+    starts, deliveries, enough = _Starts(state.queue), [], False
     async with aclosing(_backwards(harness, session_id)) as events:
         async for delivery in events:
             deliveries.append(delivery)
@@ -85,22 +90,30 @@ class Chat:
             count -= begun if (found.seq or 0) < before else 0
             return count < 0
 
-        return [exchange for exchange in await self._read(is_enough) if exchange.first_seq < before]
+        return [exchange for exchange in await self._read(is_enough) if exchange.position < before]
 
     async def read_since(self, seq: int) -> list[Exchange]:
         shown = await self._read(lambda found, _: (found.seq or 0) <= seq)
-        return [exchange for exchange in shown if exchange.first_seq >= seq]
+        return [exchange for exchange in shown if exchange.position >= seq]
+
+    async def find(self, turn_id: str) -> Started | None:
+        return await find_start(self.service.harness, self.session_id, turn_id)
+
+    async def open_turn_ids(self) -> list[str]:
+        """The main loop's first, and last those that wait in the queue."""
+        state = await load_state(journals_of(self.service.harness), self.session_id)
+        turns = sorted(state.roots(), key=lambda turn: turn.loop_id != ev.MAIN_LOOP)
+        return [*(turn.id for turn in turns), *state.queue]
 
     async def read_turn(self, turn_id: str) -> Exchange | None:
-        if (started := await find_start(self.service.harness, self.session_id, turn_id)) is None:
+        if (sent := await self.find(turn_id)) is None:
             return None
-        await self.read_since(started.seq)
+        await self.read_since(sent.seq)
         return self.conversation.exchange_of(turn_id)
 
     async def read_open_turn(self) -> Exchange | None:
-        if not (turns := await open_turns(self.service.harness, self.session_id)):
+        if (turn_id := next(iter(await self.open_turn_ids()), None)) is None:
             return None
-        turn_id = next((turn for turn in turns if turn.loop_id == ev.MAIN_LOOP), turns[0]).id
         await self._read(lambda found, _: found.event.turn_id == turn_id)
         return self.conversation.exchange_of(turn_id)
 
@@ -113,7 +126,7 @@ class Chat:
 
     async def revision_before(self, exchange: Exchange) -> int:
         earlier = await Chat(self.service, self.request, self.session_id).read_last(
-            1, exchange.first_seq
+            1, exchange.position
         )
         return earlier[-1].revision if earlier else 0
 

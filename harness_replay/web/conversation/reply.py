@@ -38,6 +38,12 @@ class Reply:
     def tool_for(self, question: Question) -> Tool:
         return self._asked_by[question.gate.id]
 
+    def errands(self) -> Iterator[tuple[str, ev.Gate]]:
+        """The calls that wait for a browser: each one's id, and its gate."""
+        for question in self.open_questions.values():
+            if question.is_for_browser:
+                yield self.tool_for(question).id, question.gate
+
     def append(self, part: Part, *, new_step: bool = False) -> None:
         part.busy_before = bool(self._unsettled)
         part.starts_step |= new_step and not part.busy_before
@@ -152,6 +158,9 @@ class Reply:
         if tool is None or not self._can_carry(tool, question):
             tool = self._tool_of(node if tool is None else None, at, gate.id)
             tool.starts_step = not self.open_questions and any(self._in_the_way(tool))
+            if question.is_for_browser and tool.id != gate.id:
+                # A client gives an output to the first call of the whole chat that has the id.
+                tool.id += f"@{gate.id[:8]}"
             self._add_tool(tool)
         if question.is_for_browser:
             tool.errand = question
@@ -170,7 +179,7 @@ class Reply:
             self._refresh(tool)
 
     def _can_carry(self, tool: Tool, question: Question) -> bool:
-        taken = tool.errand or (tool.question and not question.is_for_browser)
+        taken = tool.errand or tool.question or question.is_for_browser
         return not taken and tool in self._last_step() and not any(self._in_the_way(tool))
 
     def _in_the_way(self, tool: Tool) -> Iterator[Tool]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import dropwhile
 from typing import NamedTuple
 
 from harness_replay.events import types as ev
@@ -13,7 +14,7 @@ from harness_replay.web.conversation.exchanges import VERSION, Exchange
 from harness_replay.web.conversation.media import with_stored_media
 from harness_replay.web.conversation.reading import Chat
 from harness_replay.web.problems import Refusal, bad_request
-from harness_replay.web.runs import NewTurn, Started, find_start, open_turns
+from harness_replay.web.runs import NewTurn, Started
 
 _MAX_MESSAGE_ID_CHARS = MAX_ID_CHARS - 16
 
@@ -33,12 +34,12 @@ async def send(chat: Chat, message_id: str, prompt: Message, view: View, *, agai
     runs, harness = service.required_runs(), service.harness
     prompt = await with_stored_media(harness, session_id, chat.links, prompt)
     versions: list[Started] = []
-    while found := await find_start(harness, session_id, _version(message_id, len(versions) + 1)):
+    while found := await chat.find(_version(message_id, len(versions) + 1)):
         versions.append(found)
-    if again and len(versions) > 1 and versions[-1].event.message == prompt:
+    saw_latest = bool(versions) and (view.revision or 0) >= versions[-1].seq
+    if again and len(versions) > 1 and versions[-1].event.message == prompt and not saw_latest:
         # A retry looks like a second regeneration. While the first one runs, it is a retry.
-        latest_id = versions[-1].event.turn_id
-        again = all(turn.id != latest_id for turn in await open_turns(harness, session_id))
+        again = versions[-1].event.turn_id not in await chat.open_turn_ids()
     # The stop button only drops the connection, so a new message may well find a turn open.
     waits = runs.queues and not (again and versions)
     interrupt = not waits and await service.access.allows(chat.request, session_id, "interrupt")
@@ -70,13 +71,16 @@ async def _retraction(
     *older, latest = versions
     dropped = await chat.read_since(latest.seq)
     is_outdated = prompt != latest.event.message and any(v.event.message == prompt for v in older)
-    is_gone = not dropped or dropped[0].first_seq != latest.seq
-    if is_gone or _would_lose(dropped, view) or (is_outdated and view.shows_it_last):
+    replaced = chat.conversation.exchange_of(latest.event.turn_id)
+    dropped = list(dropwhile(lambda exchange: exchange is not replaced, dropped))
+    if not dropped or _would_lose(dropped, view) or (is_outdated and view.shows_it_last):
         message = "the chat has changed since this page showed it; load its messages again"
         if view.revision is None:
             message += ", and post the revision that they have"
         raise Refusal(409, "ChatChanged", message)
-    return [ev.MessagesRetracted(event_ids=[id_ for old in dropped for id_ in old.event_ids])]
+    # A prompt that waits in the queue stays there.
+    event_ids = [id_ for old in dropped if not old.is_queued for id_ in old.event_ids]
+    return [ev.MessagesRetracted(event_ids=event_ids)]
 
 
 def _would_lose(dropped: list[Exchange], view: View) -> bool:

@@ -9,10 +9,25 @@ import msgspec
 
 from harness_replay.journal.encoding import CODEC_ERRORS, to_json
 
+Json = dict[str, Any]
+
 _LARGEST_EXACT_INTEGER = 2**53 - 1
 _MANY_DIGITS = re.compile(rb"[0-9]{16}")
 # The AI SDK's parser throws at these keys, anywhere in a chunk.
 _FATAL_KEYS = (b'"__proto__":', b'"prototype":')
+
+
+def present(**fields: Any) -> Json:
+    """Clients refuse null in a field that is optional."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def output_of(text: str | None) -> Any:
+    """What a tool in a browser gave. An AG-UI client sends text, which need not be JSON."""
+    try:
+        return msgspec.json.decode(text or "")
+    except CODEC_ERRORS:
+        return text
 
 
 def for_browser(value: object) -> msgspec.Raw:
