@@ -14,6 +14,7 @@ TITLES = {
     "memory": "Memory",
     "sessions": "Sessions and turns",
     "pydantic_turns": "Pydantic AI turns",
+    "agents_turns": "Turns of a plain loop and of OpenAI agents",
     "postgres": "PostgreSQL",
     "finding": "Finding sessions",
     "workers": "Workers",
