@@ -11,6 +11,7 @@ import click
 
 from harness_replay import operations
 from harness_replay._ids import session_id_text
+from harness_replay.cli import histories
 from harness_replay.cli.common import (
     error_fields,
     json_option,
@@ -22,8 +23,15 @@ from harness_replay.cli.common import (
     without_passwords,
 )
 from harness_replay.cli.lines import moment
-from harness_replay.errors import HarnessError, LeaseHeldError, SessionNotFoundError, StoreError
-from harness_replay.harness import journals_of
+from harness_replay.errors import (
+    HarnessError,
+    InvalidExportError,
+    LeaseHeldError,
+    SessionExistsError,
+    SessionNotFoundError,
+    StoreError,
+)
+from harness_replay.harness import Harness, journals_of
 from harness_replay.limits import MAX_SEQ
 from harness_replay.operations.importing import check_header
 from harness_replay.operations.progress import Progress
@@ -196,14 +204,41 @@ async def export(store: str, session: str, file: str, as_json: bool) -> None:
 @click.argument("store", callback=_lasting)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option("--as", "new_id", metavar="SESSION", help="Another id than the one in the file.")
+@click.option(
+    "--session",
+    "chosen",
+    multiple=True,
+    metavar="ID",
+    help="Of a SQLiteSession database, only this session. May be repeated.",
+)
+@click.option("--table", metavar="NAME", help="That database's table, if not agent_messages.")
 @json_option
 @run_async
-async def import_(store: str, file: str, new_id: str | None, as_json: bool) -> None:
-    """Make a new session of an export, whole or not at all. '-' reads standard input."""
+async def import_(
+    store: str,
+    file: str,
+    new_id: str | None,
+    chosen: tuple[str, ...],
+    table: str | None,
+    as_json: bool,
+) -> None:
+    """Make new sessions of a file, each whole or not at all.
+
+    FILE is an export, an OpenAI Agents SQLiteSession database, or Pydantic AI's message JSON.
+    '-' reads an export from standard input.
+    """
     # What can be refused at once is refused before the store is made.
     if new_id is not None:
         session_id_text(new_id)
-    if file != "-" and await aiofiles.os.path.isfile(file):
+    is_file = file != "-" and await aiofiles.os.path.isfile(file)
+    kind = await histories.kind_of(file) if is_file else "export"
+    if (chosen or table) and kind != "sqlite":
+        raise click.UsageError("--session and --table are for a SQLiteSession database")
+    if kind != "export":
+        imports = await histories.imports_of(kind, file, new_id, chosen, table)
+        await _import_each(store, imports, as_json=as_json)
+        return
+    if is_file:
         async with open_store("memory:", create=True) as scratch:
             await check_header(scratch, file)
     async with open_store(store, create=True) as harness:
@@ -213,7 +248,24 @@ async def import_(store: str, file: str, new_id: str | None, as_json: bool) -> N
             session_id = await operations.import_session(
                 harness, path, session_id=new_id, progress=progress
             )
-        records = await harness.store.tip(session_id)
+        await _report_import(harness, session_id, as_json=as_json)
+
+
+async def _import_each(store: str, imports: dict[str, histories.Import], *, as_json: bool) -> None:
+    failed: dict[str, HarnessError] = {}
+    async with open_store(store, create=True) as harness:
+        with progress_bar("Importing", len(imports)) as advance:
+            for name, make_session in imports.items():
+                try:
+                    await _report_import(harness, await make_session(harness), as_json=as_json)
+                except (InvalidExportError, SessionExistsError) as error:
+                    failed[name] = error
+                advance(1)
+    _report_failures(failed, "imported", as_json=as_json)
+
+
+async def _report_import(harness: Harness, session_id: str, *, as_json: bool) -> None:
+    records = await harness.store.tip(session_id)
     if as_json:
         print_json({"session_id": session_id, "records": records})
     else:

@@ -18,6 +18,7 @@ from harness_replay.seam.approvals import (
 from harness_replay.seam.calls import call_key, parse_arguments
 from harness_replay.seam.conversation import Conversation, HeldTurn, check_one_run, start_id
 from harness_replay.seam.history import History, HistoryEntry
+from harness_replay.seam.importing import PastMessage, import_turns
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, has_step, store_step
 from harness_replay.seam.observing import observe
@@ -35,6 +36,7 @@ __all__ = [
     "Note",
     "Observer",
     "Outcome",
+    "PastMessage",
     "Question",
     "StoredReply",
     "ToolClaim",
@@ -43,6 +45,7 @@ __all__ = [
     "check_deadline",
     "check_one_run",
     "has_step",
+    "import_turns",
     "mend_text",
     "observe",
     "parse_arguments",

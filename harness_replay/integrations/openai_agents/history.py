@@ -22,6 +22,8 @@ from harness_replay.integrations.openai_agents.notes import (
 from harness_replay.integrations.openai_agents.shown import shown
 from harness_replay.seam import Conversation, History, HistoryEntry, Outcome, start_id
 
+_UNKNOWN = Outcome("unknown", ToolCall("", "", state="unknown").explanation)
+
 
 class StoredItem(NamedTuple):
     text: str
@@ -107,6 +109,8 @@ async def stand_ins(
         call = _call(history, stored.shown_by, call_id)
         key = call and (call.key or (call.gate and call.gate.key))
         outcome = await history.outcome(stored.turn_id or "", key or "")
+        if not key and stored.place is not None and stored.place[0] != stored.shown_by:
+            outcome = _UNKNOWN  # No run of ours got this reply, so nothing watched its calls.
         if (output := items.stand_in(item, outcome)) is not None:
             outputs.append((stored._replace(text=items.dump(output), place=None), outcome))
     return outputs

@@ -8,5 +8,6 @@ except ImportError as error:
     raise MissingExtraError.naming("pydantic-ai") from error
 
 from harness_replay.integrations.pydantic_ai.capability import Journal
+from harness_replay.integrations.pydantic_ai.importing import import_messages
 
-__all__ = ["Journal"]
+__all__ = ["Journal", "import_messages"]
