@@ -91,12 +91,20 @@ class _Turn:
         return [ev.TurnInterrupted(reason="abandoned", **header)]
 
 
+def _in_utc(name: str, at: datetime) -> datetime:
+    try:
+        return at.replace(tzinfo=at.tzinfo or UTC).astimezone(UTC)
+    except OverflowError:
+        problem = f"its time {at} is out of range; correct it"
+        raise InvalidExportError(f"{name}: {problem}. Nothing was imported") from None
+
+
 def _batches(past: Iterable[PastMessage]) -> Iterator[tuple[str, list[Event]]]:
     turn, at, name = None, now(), ""
     for shown, note, given_at, name in past:
         begins = bool(shown) and shown[0].role == "user"
         batch: list[Event] = turn.ending(at) if begins and turn else []
-        at = at if given_at is None else given_at.replace(tzinfo=given_at.tzinfo or UTC)
+        at = at if given_at is None else _in_utc(name, given_at)
         turn = _Turn() if begins else turn
         header: dict[str, Any] = {"loop_id": ev.MAIN_LOOP, "created_at": at}
         if turn is not None:

@@ -8,7 +8,7 @@ from tests.integrations.shops import approve_all, told
 from tests.integrations.write_samples import SAMPLES
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 async def test_a_stored_sample_goes_on(shop, framework, harness, version):
     await import_session(harness, SAMPLES / f"{framework}.{version}.jsonl")
     async with harness.session("chat") as session:

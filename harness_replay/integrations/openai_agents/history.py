@@ -1,8 +1,9 @@
 """The items that a model is sent, from the notes of a history."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from harness_replay import Event, MessagesRetracted, StepDone, ToolCall, TurnStarted
@@ -46,52 +47,60 @@ def items_in(entry: HistoryEntry) -> list[StoredItem]:
     ]
 
 
-async def live_items(conversation: Conversation, history: History) -> list[StoredItem]:
-    """The items that have not been dropped or retracted, in order."""
-    found: list[StoredItem] = []
-    dropped: set[Place] = set()
-    # Turns that began with a prompt, and in which nothing has answered it or passed it on.
-    unsent: dict[str | None, int] = {}
-    has_v1_removal = False
-    for entry in history.entries:
+class _Fold:
+    """It lasts from turn to turn, and takes only the entries that are new."""
+
+    def __init__(self) -> None:
+        self.items: list[StoredItem] = []
+        self.dropped: set[Place] = set()
+        # By turn, the prompts that nothing has answered or passed on, each with its index.
+        self.unsent: dict[str | None, tuple[int, TurnStarted]] = {}
+        self.has_v1_removal = False
+        self._entries = 0
+
+    def catch_up(self, history: History) -> None:
+        for entry in history.entries[self._entries :]:
+            self._add(history, entry)
+        self._entries = max(self._entries, len(history.entries))
+
+    def _add(self, history: History, entry: HistoryEntry) -> None:
         event, _, note = entry
         if isinstance(note, ItemsNote):
-            unsent.pop(event.turn_id, None)
+            self.unsent.pop(event.turn_id, None)
             # A note with nothing to show goes with its turn.
             if note.shown_by or not history.is_retracted(start_id(event.turn_id or "")):
-                found += items_in(entry)
+                self.items += items_in(entry)
         elif isinstance(note, DroppedNote):
-            dropped.update(note.places)
+            self.dropped.update(note.places)
         elif isinstance(note, V1RemovedNote):
-            has_v1_removal = True
+            self.has_v1_removal = True
         elif isinstance(event, TurnStarted):
-            unsent[event.turn_id] = len(found)
-            found.append(StoredItem("", None, event.event_id, event.turn_id))
+            self.unsent[event.turn_id] = (len(self.items), event)
         elif isinstance(event, StepDone):
             if not event.partial:
-                unsent.pop(event.turn_id, None)
+                self.unsent.pop(event.turn_id, None)
         elif (summary := entry.compacted) is not None:
-            found += (
+            self.items += (
                 StoredItem(items.dump(item), (event.event_id, index), None, None)
                 for index, item in enumerate(items.from_messages(summary))
             )
-    if has_v1_removal:
-        dropped |= await version1.removed_places(conversation)
-    _fill_in_prompts(history, found, unsent)
-    return [item for item in found if item.text and item.place not in dropped]
 
 
-def _fill_in_prompts(
-    history: History, found: list[StoredItem], unsent: dict[str | None, int]
-) -> None:
-    """A turn may have been cut off before its run stored the prompt as an item."""
-    for turn_id, index in unsent.items():
-        start = found[index].shown_by or ""
-        if history.status(turn_id or "") != "interrupted" or history.notes_of(start):
-            continue
-        event = next(event for event, _, _ in history.entries if event.event_id == start)
-        if isinstance(event, TurnStarted) and event.message is not None:
-            found[index] = found[index]._replace(text=items.dump(items.as_item(event.message)))
+async def live_items(conversation: Conversation, history: History) -> list[StoredItem]:
+    """The items that have not been dropped or retracted, in order."""
+    fold = history.memo.get(_Fold) or history.memo.setdefault(_Fold, _Fold())
+    fold.catch_up(history)
+    found: list[StoredItem] = fold.items[:]
+    # A turn may have been cut off before its run stored the prompt as an item.
+    for turn_id, (index, start) in reversed(fold.unsent.items()):
+        was_cut_off = history.status(turn_id or "") == "interrupted"
+        if was_cut_off and start.message is not None and not history.notes_of(start.event_id):
+            text = items.dump(items.as_item(start.message))
+            found.insert(index, StoredItem(text, None, start.event_id, turn_id))
+    if fold.has_v1_removal:
+        fold.dropped |= await version1.removed_places(conversation)
+        fold.has_v1_removal = False
+    return [item for item in found if item.place not in fold.dropped] if fold.dropped else found
 
 
 async def stand_ins(
@@ -168,7 +177,11 @@ def latest(listed: list[StoredItem], limit: int | None) -> list[StoredItem]:
     return listed if limit is None or limit < 0 else listed[max(0, len(listed) - limit) :]
 
 
-def decoded(conversation: Conversation, listed: Iterable[StoredItem]) -> list[Item]:
+def decoded(conversation: Conversation, listed: Sequence[StoredItem]) -> list[Item]:
+    with contextlib.suppress(ValueError, RecursionError):  # At once is quicker by far.
+        found: list[Item] = json.loads(f"[{','.join([item.text for item in listed])}]")
+        if len(found) == len(listed):
+            return found
     found = []
     for item in listed:
         try:
