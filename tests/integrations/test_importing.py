@@ -165,6 +165,13 @@ async def test_the_items_come_back_exactly(harness, tmp_path):
         assert await JournalSession(session).get_items() == items
 
 
+async def test_a_message_that_no_reader_would_see_is_refused(harness, tmp_path):
+    await database(path := tmp_path / "db")
+    sql(path, "UPDATE agent_messages SET message_data = ? WHERE id = 2", '{"role": "Assistant"}')
+    with pytest.raises(hr.InvalidExportError, match=r"row 2 .* role 'Assistant'"):
+        await import_sqlite_session(harness, path, "chat")
+
+
 async def test_only_the_main_branch_is_imported(harness, tmp_path):
     theirs = AdvancedSQLiteSession(session_id="chat", db_path=tmp_path / "db", create_tables=True)
     with contextlib.closing(theirs):

@@ -21,6 +21,7 @@ from harness_replay.seam import PastMessage, import_turns
 
 DEFAULT_TABLE = "agent_messages"
 
+_ROLES = ("user", "assistant", "system", "developer")
 _COLUMNS = {"id", "session_id", "message_data", "created_at"}
 # `AdvancedSQLiteSession` keeps the items of every branch in the one table.
 _MAIN_BRANCH = """
@@ -121,6 +122,9 @@ def _item(name: str, data: bytes | None) -> Item:
         raise _fault(name, "it is no JSON object, as an item is; correct or delete that row")
     if "__enc__" in item:
         raise _fault(name, "it is encrypted; copy the session to a plain SQLiteSession first")
+    if items.kind_of(item) == "message" and item.get("role") not in _ROLES:
+        problem = f"its role {str(item.get('role'))[:40]!r} is none of {', '.join(_ROLES)}"
+        raise _fault(name, f"{problem}; correct or delete that row")
     return item
 
 

@@ -1,9 +1,11 @@
 """A tool's result as it is stored, and as the SDK gets it back in place of another call."""
 
+import asyncio
 import json
 from typing import Any
 
 from agents import ApplyPatchResult, FunctionTool, ItemHelpers, ShellResult
+from agents.tool import maybe_invoke_function_tool_failure_error_function
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
@@ -28,8 +30,15 @@ def storable(tool: FunctionTool, context: ToolContext[Any], result: Any) -> Any:
     return data if again == output and data is not None else output
 
 
-def for_function(outcome: Outcome) -> Any:
-    return outcome.explanation if outcome.result is None else outcome.result
+async def for_function(tool: FunctionTool, context: ToolContext[Any], outcome: Outcome) -> Any:
+    if outcome.result is not None:
+        return outcome.result
+    if tool.output_json_schema is not None:
+        # The SDK lets text past an output schema only for a call that it has seen go wrong.
+        await maybe_invoke_function_tool_failure_error_function(
+            function_tool=tool, context=context, error=asyncio.CancelledError()
+        )
+    return outcome.explanation
 
 
 def for_shell(outcome: Outcome) -> Any:

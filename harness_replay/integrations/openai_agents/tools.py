@@ -187,7 +187,7 @@ class _Function(_Wrapper):
             if can_go_on:  # The SDK holds the agent's interruptions until it has got past them.
                 with working_for(inner):
                     await self.wrapped_target(context, text)
-            return results.for_function(claim)
+            return await results.for_function(tool, context, claim)
         failures: list[Exception] = []
         result = await call.perform(claim, lambda: self._invoke(context, text, failures), inner)
         if failures:
