@@ -14,6 +14,7 @@ nox.options.reuse_venv = "yes"
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 OLDEST_MINOR = 11
+BIOME = ("npm", "exec", "--yes", "--no-update-notifier", "--", "@biomejs/biome@2.6.9")
 
 
 def _runs(version: str) -> bool:
@@ -45,10 +46,12 @@ def _pytest(session: nox.Session, *selection: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code."""
+    """ruff on all Python, and Biome on the viewer's JavaScript."""
     session.install(*(name for name in _groups("lint") if name.startswith("ruff")))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("python", "-m", "tests.support.programs", "node", "npm")
+    session.run(*BIOME, "ci", "--error-on-warnings", external=True)
 
 
 @nox.session

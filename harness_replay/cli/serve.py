@@ -71,6 +71,12 @@ def _listen(port: int) -> socket.socket:
 )
 @click.option("--read-only", is_flag=True, help="No answers, no interrupts and no recovery.")
 @click.option(
+    "--inspect",
+    is_flag=True,
+    help="Show internal records: requests, tools' arguments and results, and errors. "
+    "Also offer to retry, fork and download.",
+)
+@click.option(
     "--origin",
     "origins",
     metavar="URL",
@@ -79,7 +85,12 @@ def _listen(port: int) -> socket.socket:
 )
 @run_async
 async def serve(
-    store: str, port: int, token: str | None, read_only: bool, origins: tuple[str, ...]
+    store: str,
+    port: int,
+    token: str | None,
+    read_only: bool,
+    inspect: bool,
+    origins: tuple[str, ...],
 ) -> None:
     """Show the store's sessions in a browser, live, and answer their gates."""
     from harness_replay.web import loopback  # Imported late: it needs the extra.
@@ -94,4 +105,4 @@ async def serve(
             port = listener.getsockname()[1]
             token = token or _lasting_token(store, port)
             link = f"http://127.0.0.1:{port}/?token={quote(token, safe='')}"
-            await loopback.serve(harness, listener, token, origins, lambda: say(link))
+            await loopback.serve(harness, listener, token, origins, lambda: say(link), inspect)

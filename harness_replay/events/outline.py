@@ -6,7 +6,7 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Delivery, Event
 from harness_replay.events.messages import Message, ToolCallBlock
 from harness_replay.events.transcript import Transcript, machine_of
-from harness_replay.events.turns import TurnNode
+from harness_replay.events.turns import Change, TurnNode
 
 Part = Event | Message | TurnNode
 
@@ -18,12 +18,13 @@ class Outline:
         self._seqs: dict[str, int] = {}
         self._outside_turns: list[Event] = []
 
-    def add(self, delivery: Delivery) -> None:
+    def add(self, delivery: Delivery) -> list[Change]:
         event = delivery.event
-        self.transcript.apply(delivery)
-        self._seqs[event.event_id] = self.transcript.last_seq
+        changes = self.machine.apply(delivery)
+        self._seqs[event.event_id] = self.transcript.last_seq = self.machine.last_seq
         if event.turn_id is None and not isinstance(event, (ev.TurnStarted, ev.StepDone)):
             self._outside_turns.append(event)
+        return changes
 
     def top(self) -> list[Part]:
         parts: list[Event | TurnNode] = [*self._outside_turns, *self.machine.roots]

@@ -9,7 +9,9 @@ from starlette.requests import Request
 
 from harness_replay.web.problems import Refusal
 
-Action = Literal["list", "read", "send", "answer", "interrupt", "rename", "delete"]
+Action = Literal[
+    "list", "read", "send", "answer", "interrupt", "rename", "delete", "inspect", "fork"
+]
 # The session id is None for "list" alone.
 Authorize = Callable[[Request, Any, Action], Awaitable[bool]]
 Identify = Callable[[Request], Awaitable[str | None]]

@@ -1,9 +1,9 @@
 """The ASGI app: its routes, and its life."""
 
 import asyncio
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from inspect import iscoroutinefunction
 from typing import Literal, Self
 
 from starlette.exceptions import HTTPException
@@ -16,7 +16,7 @@ from harness_replay import _tasks
 from harness_replay._ids import check_type
 from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
-from harness_replay.web import ag_ui, chat, finding, routes, viewer
+from harness_replay.web import ag_ui, chat, finding, routes
 from harness_replay.web.access import Access, Authorize, Identify
 from harness_replay.web.conversation import media
 from harness_replay.web.limits import WebLimits
@@ -24,6 +24,7 @@ from harness_replay.web.problems import Refusal, problem_of, shutting_down
 from harness_replay.web.runs import Context, Running, Runs
 from harness_replay.web.service import Service
 from harness_replay.web.streams import Streams, stream_refusal
+from harness_replay.web.viewer import forking, inspecting, page, reading
 from harness_replay.worker.choices import Takes
 from harness_replay.worker.job import Agent
 from harness_replay.worker.worker import DRAIN_SECONDS, MAX_ATTEMPTS, checked_settings
@@ -58,8 +59,15 @@ _CHAT_CLIENT_ROUTES: list[tuple[str, str, Handler]] = [
 _RENAME_ROUTE = ("POST", f"{_SESSION}/rename", finding.rename)
 _DELETE_ROUTE = ("POST", f"{_SESSION}/delete", finding.delete)
 _VIEWER_ROUTES: list[tuple[str, str, Handler]] = [
-    ("GET", "/", viewer.page),
-    ("GET", f"{_SESSION}/view", viewer.view),
+    ("GET", "/", page.page),
+    ("GET", "/approvals", reading.approvals),
+    ("GET", f"{_SESSION}/view", reading.view),
+    ("GET", f"{_SESSION}/part", reading.part),
+    ("GET", f"{_SESSION}/timeline", reading.timeline),
+    ("GET", f"{_SESSION}/note", inspecting.note),
+    ("GET", f"{_SESSION}/model-call", inspecting.model_call),
+    ("GET", f"{_SESSION}/export", inspecting.export),
+    ("POST", f"{_SESSION}/fork", forking.fork),
 ]
 
 
@@ -74,11 +82,13 @@ class App:
         limits: WebLimits,
         with_viewer: bool,
         more_routes: Iterable[tuple[str, str, Handler]] = (),
+        inspect: bool = False,
     ) -> None:
         self._source = source
         self._access = access
         self._running = running
         self._limits = limits
+        self._inspect = inspect
         self._service: Service | None = None
         self._closing: asyncio.Task[None] | None = None
         self._router = Router(
@@ -142,7 +152,7 @@ class App:
 
     def _start(self, harness: Harness) -> Service:
         runs = self._running and Runs(harness, self._running)
-        self._service = Service(harness, self._access, self._limits, Streams(), runs)
+        self._service = Service(harness, self._access, self._limits, Streams(), runs, self._inspect)
         return self._service
 
     async def _close(self) -> None:
@@ -199,6 +209,7 @@ def create_app(
     owner: Identify | None = None,
     renaming: bool = False,
     deleting: bool = False,
+    inspect: bool = False,
 ) -> App:
     """Serve an open harness, or an unawaited `connect(...)` that the app opens and closes.
 
@@ -213,18 +224,22 @@ def create_app(
     `await owner(request)` says whose sessions a request lists and searches, or None for everyone's.
     A session's first message gives it a title, and that owner, or else its sender. `renaming` and
     `deleting` add the routes for those, under the actions "rename" and "delete".
+
+    `viewer` serves the viewer at the root. With `inspect`, it shows internal records, such as
+    requests and errors, to those whom `authorize` allows the action "inspect".
     """
     if not isinstance(harness, (Harness, Opening)):
         raise TypeError(f"pass a Harness or connect(...), not {type(harness).__name__}")
     if agent is not None and not callable(agent):
         raise TypeError("agent must be an async function of one turn")
-    if resumes is not None and (not callable(resumes) or inspect.iscoroutinefunction(resumes)):
+    if resumes is not None and (not callable(resumes) or iscoroutinefunction(resumes)):
         raise TypeError("resumes must be a plain function of one ResumableTurn, not an async one")
     check_type(limits, WebLimits, "limits")
     access = Access(authorize, identify, origins, owner)
     check_type(renaming, bool, "renaming")
     check_type(deleting, bool, "deleting")
     check_type(resumable, bool, "resumable")
+    check_type(inspect, bool, "inspect")
     if when_busy not in ("refuse", "queue"):
         raise ValueError("when_busy must be 'refuse' or 'queue'")
     if context is not None and not callable(context):
@@ -245,4 +260,4 @@ def create_app(
         )
         running = Running(settings, when_busy == "queue", context)
     changes = [route for route, on in ((_RENAME_ROUTE, renaming), (_DELETE_ROUTE, deleting)) if on]
-    return App(harness, access, running, limits, viewer, changes)
+    return App(harness, access, running, limits, viewer, changes, bool(inspect))

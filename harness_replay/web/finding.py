@@ -34,7 +34,7 @@ class _Rename(msgspec.Struct, forbid_unknown_fields=True):
     title: str | None
 
 
-async def _filters(service: Service, request: Request) -> Filters | None:
+async def filters_of(service: Service, request: Request) -> Filters | None:
     """None if the request asks for another owner's sessions than those that it may list."""
     await service.access.require(request, None, "list")
     query, owner = request.query_params, await service.access.owner(request)
@@ -72,7 +72,7 @@ def _page(name: str, items: object, last: Spot | None = None) -> Response:
 
 async def sessions(service: Service, request: Request) -> Response:
     access, finder = service.access, finder_of(service.harness)
-    filters = await _filters(service, request)
+    filters = await filters_of(service, request)
     limit = inputs.page_size(request, service.limits.page_items)
     order, after = request.query_params.get("order", "id"), request.query_params.get("after")
     if order not in ("id", "recent"):
@@ -101,7 +101,7 @@ async def sessions(service: Service, request: Request) -> Response:
 
 
 async def all_gates(service: Service, request: Request) -> Response:
-    filters = await _filters(service, request)
+    filters = await filters_of(service, request)
     limit = inputs.page_size(request, service.limits.page_items)
     if after := request.query_params.get("after"):
         inputs.valid_id(after, "after")
@@ -118,7 +118,7 @@ async def all_gates(service: Service, request: Request) -> Response:
 
 
 async def hits(service: Service, request: Request) -> Response:
-    filters = await _filters(service, request)
+    filters = await filters_of(service, request)
     limit = inputs.page_size(request, service.limits.page_items, _DEFAULT_HITS)
     try:
         needle = needle_of(request.query_params.get("q", ""))

@@ -13,6 +13,7 @@ from harness_replay.harness import Harness
 from harness_replay.web.access import Action, checked_origin
 from harness_replay.web.app import App, create_app
 from harness_replay.web.problems import Refusal, problem_of
+from harness_replay.web.viewer.page import refusal_for
 
 try:
     import uvicorn
@@ -52,6 +53,7 @@ async def serve(
     token: str,
     more_origins: Iterable[str],
     on_ready: Callable[[], None],
+    inspect: bool = False,
 ) -> None:
     """Until SIGINT or SIGTERM, which uvicorn raises again once it has stopped."""
     port = listener.getsockname()[1]
@@ -70,7 +72,9 @@ async def serve(
         header = request.headers.get("authorization", "").removeprefix("Bearer ")
         given = (header, request.query_params.get("token", ""))
         if not any(hmac.compare_digest(text.encode(), token.encode()) for text in given):
-            message = "the token is missing or wrong; open the link that the command printed"
+            message = (
+                "the token is missing or wrong; open the link that `harness-replay serve` printed"
+            )
             raise Refusal(403, "Forbidden", message)
 
     async def anything(request: Request, session_id: str | None, action: Action) -> bool:
@@ -79,13 +83,20 @@ async def serve(
     async def identify(request: Request) -> str:
         return "viewer"
 
-    app = create_app(harness, authorize=anything, origins=origins, identify=identify, viewer=True)
+    app = create_app(
+        harness,
+        authorize=anything,
+        origins=origins,
+        identify=identify,
+        viewer=True,
+        inspect=inspect,
+    )
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             check(Request(scope))
         except Refusal as refusal:
-            await problem_of(refusal).response()(scope, receive, send)
+            await refusal_for(Request(scope), problem_of(refusal))(scope, receive, send)
         else:
             await app(scope, receive, send)
 

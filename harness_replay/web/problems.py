@@ -23,6 +23,8 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.SessionDeletedError, 410),
     (errors.InvalidAnswerError, 422),
     (errors.InvalidEventError, 422),
+    (errors.SeqOutOfRangeError, 422),
+    (errors.SessionExistsError, 409),
     (errors.GateNotOpenError, 409),
     (errors.IdempotencyCollisionError, 409),
     (errors.TurnStateError, 409),

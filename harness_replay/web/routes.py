@@ -122,7 +122,8 @@ async def start_turn(service: Service, request: Request) -> Response:
 
 async def retry(service: Service, request: Request) -> Response:
     session_id = await service.session_for(request, "send")
-    service.required_runs()
+    if not service.offers_retries:
+        service.required_runs()
     body = await inputs.read_json(request, _Retry, service.limits.body_bytes)
     turn_id = inputs.valid_id(body.turn_id, "a turn id")
     retried = await find_start(service.harness, session_id, turn_id)

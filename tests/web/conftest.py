@@ -6,14 +6,16 @@ from pathlib import Path
 
 import pytest
 import uvicorn
+from playwright.async_api import async_playwright, expect
 
 from harness_replay.web import WebLimits, create_app
 from tests.support import programs
 from tests.support.postgres import free_port
 from tests.web.agents import Agent
+from tests.web.browser import running_chromium
 from tests.web.pages import PROTOCOLS, Pages, npm_install
 from tests.web.server import anyone
-from tests.web.support import Process, client_for, eventually
+from tests.web.support import PATIENCE_SECONDS, Process, client_for, eventually
 
 
 class _QuietServer(uvicorn.Server):
@@ -124,5 +126,40 @@ def viewer(launch, tmp_path):
         process.link = (await eventually(lambda: process.log.read_text().split()))[0]
         process.token = process.link.partition("token=")[2]
         return process
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def chromium(tmp_path_factory):
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    with running_chromium(tmp_path_factory.mktemp("chromium")) as address:
+        yield address
+
+
+@pytest.fixture
+async def page(chromium):
+    """Fails its test on a script error, or on a request for anything but loopback."""
+    own = ("http://127.0.0.1:", "blob:http://127.0.0.1:")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.connect_over_cdp(chromium)
+        context = await browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        page, faults = await context.new_page(), []
+        page.on("pageerror", faults.append)
+        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
+        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+        yield page
+        await context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def open_page(serve, page):
+    """`await open_page(harness, fragment, ...)` is `serve` with the viewer, and opens it."""
+
+    async def run(harness, fragment="session=chat", **options):
+        client = await serve(harness, viewer=True, **options)
+        await page.goto(f"{client.base_url}#{fragment}")
+        return client
 
     return run

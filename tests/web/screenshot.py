@@ -1,82 +1,88 @@
 """Makes docs/viewer.png: `python -m tests.web.screenshot [FOLDER]`.
 
-With a folder, it writes the dark, narrow and raw views there too.
+With a folder, it writes the dark and narrow views, and those of other parts, there too.
 """
 
 import asyncio
 import socket
 import sys
 import tempfile
-from datetime import timedelta
 
 from playwright.async_api import async_playwright
 
 import harness_replay as hr
 from harness_replay.web import loopback
-from tests.web.agents import calling
 from tests.web.browser import launch_chromium
+from tests.web.coding import Coder
 from tests.web.support import ROOT
+
+SESSIONS = {
+    "run-2281": ("Upgrade to SQLAlchemy 2", "lin"),
+    "run-2284": ("Flaky login test", "sam"),
+    "run-2287": ("Release notes for 4.2", "lin"),
+    "run-2290": ("Retry webhooks with backoff", "sam"),
+    "run-2291": ("Coupon totals are a cent off", "ada"),
+}
 
 
 async def stage(harness):
-    for session_id in ("onboarding-faq", "invoice-2291", "release-notes"):
+    for session_id, (title, owner) in SESSIONS.items():
+        await harness.update_session(session_id, title=title, owner=owner)
+        coder = Coder(pace=1 if session_id == "run-2291" else 0)
         async with harness.session(session_id) as session:
-            for _ in range(len(session_id) // 3):
-                async with session.turn("Hello") as turn:
-                    await turn.step("Hello.")
-    async with harness.session("deploy-staging") as session, session.turn("Deploy") as turn:
-        await turn.open_gate("deploy", "Deploy to staging?", deadline=timedelta(hours=1))
-    running = await harness.session("weekly-report")
-    await running.turn("Write the weekly report").__aenter__()
+            await coder.fix(harness, session)
+            if session_id == "run-2287":
+                await coder.fail(session)
+            elif session_id == "run-2290":
+                await coder.push(session)
 
-    session = await harness.session("support-4812")
-    async with session.turn("The pan from order 7 arrived cracked. Can I get a refund?") as turn:
-        await turn.step(
-            [
-                calling(
-                    "Sorry about that. I will look up the order and check the returns policy.",
-                    hr.ToolCallBlock("c1", "look_up_order", {"order": 7}),
-                ),
-                hr.Message.tool_result("c1", '{"item": "Cast-iron pan", "paid": 40}'),
-            ]
-        )
-        async with turn.subagent("policy", name="returns-policy") as sub:
-            search = hr.ToolCallBlock("c1", "search_docs", {"query": "damaged on arrival"})
-            await sub.step([calling("", search), hr.Message.tool_result("c1", "Returns, 4.2")])
-            await sub.step("Goods damaged on arrival are refunded in full within 30 days.")
-        refund = hr.ToolCallBlock("c2", "refund", {"order": 7, "amount": 40})
-        await turn.step(calling("The order is 6 days old, so it can be refunded in full.", refund))
-        body = "Order 7: cast-iron pan, damaged on arrival."
-        await turn.open_gate("refund", "Refund $40?", body, tool_call_id="c2")
+
+async def tour(page, folder):
+    async def shoot(name, fragment, *clicks, sign):
+        await page.evaluate("fragment => { location.hash = fragment }", fragment)
+        for click in clicks:
+            await page.locator(click).last.click()
+        await page.locator(sign).last.scroll_into_view_if_needed()
+        await page.screenshot(path=f"{folder}/{name}.png")
+
+    await page.set_viewport_size({"width": 1280, "height": 860})
+    await page.emulate_media(color_scheme="dark")
+    edit = ".tool:has-text('edit_file') summary"
+    changed = (".model summary", "button:text('What changed')")
+    await shoot("dark", "session=run-2291", edit, *changed, sign=".change")
+    await shoot("approvals", "view=approvals&q=rounded", sign="mark")
+    await page.emulate_media(color_scheme="light")
+    await shoot(
+        "failed", "session=run-2287&show=failed", ".model.model:has(.failed) summary", sign=".pane"
+    )
+    await shoot("events", "session=run-2287&tab=events", sign=".raw")
+    await page.set_viewport_size({"width": 390, "height": 800})
+    await shoot("narrow", "session=run-2290", sign=".gate.open")
+    await shoot("narrow-timeline", "session=run-2291", ".row:has-text('Turn') button", sign=".bars")
+    await shoot("narrow-list", "", sign="#sessions .state")
 
 
 async def main(folder=None):
     with tempfile.TemporaryDirectory() as store, socket.create_server(("127.0.0.1", 0)) as listener:
-        link = f"http://127.0.0.1:{listener.getsockname()[1]}/?token=t#session=support-4812"
+        link = f"http://127.0.0.1:{listener.getsockname()[1]}/?token=t#session=run-2291"
         async with hr.connect(store) as harness, async_playwright() as playwright:
             await stage(harness)
             ready = asyncio.Event()
-            serving = asyncio.create_task(loopback.serve(harness, listener, "t", (), ready.set))
+            serving = asyncio.create_task(
+                loopback.serve(harness, listener, "t", (), ready.set, inspect=True)
+            )
             await ready.wait()
             browser = await launch_chromium(playwright)
-
-            async def shoot(target, width=1180, scheme="light", fragment="", sign=".gate.open"):
-                size = {"width": width, "height": 700}
-                page = await browser.new_page(
-                    viewport=size, color_scheme=scheme, device_scale_factor=1.5
-                )
-                await page.goto(link + fragment)
+            size = {"width": 1280, "height": 1290}
+            page = await browser.new_page(viewport=size, device_scale_factor=1.25)
+            page.on("pageerror", print)
+            await page.goto(link)
+            await page.get_by_role("button", name="Timeline").first.click()
+            for sign in (".bars", ".status.live", "#sessions a"):
                 await page.wait_for_selector(sign)
-                await page.wait_for_selector(".status.live")
-                await page.wait_for_selector("#sessions a", state="attached")
-                await page.screenshot(path=target)
-                await page.close()
-
-            await shoot(ROOT / "docs" / "viewer.png")
+            await page.screenshot(path=ROOT / "docs" / "viewer.png")
             if folder:
-                await shoot(f"{folder}/dark.png", scheme="dark")
-                await shoot(f"{folder}/narrow.png", width=390)
-                await shoot(f"{folder}/raw.png", fragment="&tab=events", sign=".raw")
+                await tour(page, folder)
             await browser.close()
             serving.cancel()
 

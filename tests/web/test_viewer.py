@@ -3,33 +3,15 @@
 import asyncio
 import re
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 import harness_replay as hr
 from tests.looprig.stores import SAMPLES, needs_samples
 from tests.support.events import Note
 from tests.web.agents import FIRST_HALF, SENTENCE, calling
-from tests.web.browser import launch_chromium
-from tests.web.support import PATIENCE_SECONDS, damage, start
+from tests.web.support import damage, start
 
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'><b>bold</b>"
-
-expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-
-
-@pytest.fixture
-async def page():
-    """Fails its test on a script error, or on a request for anything but loopback."""
-    async with async_playwright() as playwright:
-        browser = await launch_chromium(playwright)
-        page, faults = await browser.new_page(), []
-        page.on("pageerror", faults.append)
-        page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
-        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        yield page
-        await browser.close()
-    assert faults == []
 
 
 def replies(page):
@@ -60,7 +42,7 @@ async def test_a_reload_mid_sentence_shows_the_sentence_once(worker, page, agent
 async def test_a_turn_on_one_worker_is_watched_and_approved_through_another(worker, page, agent):
     one, two = await asyncio.gather(worker(), worker())
     await page.goto(f"{two.url}/#session=chat")
-    await expect(page.locator("#status")).to_have_text("Live")
+    await expect(page.locator("#status")).to_have_text("No such session")
     await start(one.client, "refund")
     await page.get_by_role("button", name="Approve").click()
     await expect(replies(page)).to_have_text(["Let me check.", "Refunded."])
@@ -116,16 +98,6 @@ async def test_serve_shows_markup_as_text_and_its_link_outlives_a_kill(
     assert await page.evaluate("window.ran") is None
 
 
-@pytest.fixture
-def open_page(serve, page):
-    async def run(harness, fragment="session=chat", **options):
-        client = await serve(harness, viewer=True, **options)
-        await page.goto(f"{client.base_url}#{fragment}")
-        return client
-
-    return run
-
-
 async def test_it_works_by_keyboard_and_goes_back_to_any_seq(open_page, page, memory):
     client = await open_page(memory, "")
     await start(client, "refund")
@@ -178,7 +150,7 @@ async def test_sub_agents_repeated_call_ids_and_retractions(open_page, page, mem
     await expect(replies(page)).to_have_text(["Searching.", "Found it.", "Here it is.", "right"])
     await expect(page.locator(".turn .turn .agent")).to_have_text("researcher")
     await expect(page.locator(".tool .name")).to_have_text(["research", "search", "other"])
-    await expect(page.locator(".tool .pill")).to_have_text(["done", "done", "requested"])
+    await expect(page.locator(".tool .pill")).to_have_text(["done", "done", "never started"])
 
 
 async def test_a_long_session_opens_from_its_end_and_keeps_an_old_gate(open_page, page, memory):

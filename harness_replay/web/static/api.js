@@ -2,11 +2,10 @@
 
 const token = new URLSearchParams(location.search).get("token");
 const credentials = token ? { authorization: `Bearer ${token}` } : {};
-const RETRY_MS = 1000;
 // Three heartbeats.
 const SILENCE_MS = 45000;
 
-class Problem extends Error {
+export class Problem extends Error {
   // Without a status, the server was not reached.
   constructor({ error, message, seq }, status) {
     super(message);
@@ -14,27 +13,43 @@ class Problem extends Error {
   }
 }
 
-const unreachable = () => new Problem({ error: "Unreachable", message: "the server does not answer" });
-const sessionPath = (id, route) => `sessions/${encodeURIComponent(id)}/${route}`;
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+// By an error's name, what a person reads in place of its message.
+const WORDS = {
+  SessionNotFoundError: "No such session. It will show here if it is created.",
+  SessionDeletedError: "This session was deleted.",
+  SessionExistsError: "That id is taken. Choose another.",
+};
 
-async function request(path, { query = {}, body, signal } = {}) {
+export function inWords({ name, message }) {
+  return WORDS[name] ?? `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
+}
+
+const unreachable = () => new Problem({ error: "Unreachable", message: "the server does not answer" });
+export const sessionPath = (id, route) => `sessions/${encodeURIComponent(id)}/${route}`;
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// `body` is JSON already, if it is a string.
+export async function request(path, { query = {}, body, signal } = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
   const headers = body ? { ...credentials, "content-type": "application/json" } : credentials;
-  const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
+  const json = typeof body === "string" ? body : JSON.stringify(body);
+  const options = { method: body ? "POST" : "GET", headers, body: json, signal };
   const response = await fetch(`${path}?${search}`, options).catch(() => Promise.reject(unreachable()));
-  if (response.ok) return response;
+  if (response.ok) {
+    dispatchEvent(new Event("reached"));
+    return response;
+  }
   const fallback = { error: `HTTP ${response.status}`, message: response.statusText };
   throw new Problem(await response.json().catch(() => fallback), response.status);
 }
 
-async function call(path, options = {}) {
+export async function call(path, options = {}) {
   const text = await (await request(path, options)).text().catch(() => Promise.reject(unreachable()));
-  return JSON.parse(text, options.reviver);
+  return JSON.parse(text);
 }
 
 // Hands each frame of one connection to `onFrame`, and always ends with a Problem.
-async function readStream(sessionId, after, signal, onOpen, onFrame) {
+export async function readStream(sessionId, after, signal, onOpen, onFrame) {
   const silence = new AbortController();
   let timer = setTimeout(() => silence.abort(), SILENCE_MS);
   try {

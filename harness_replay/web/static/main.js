@@ -1,42 +1,68 @@
-// Where the page is (kept in the URL's fragment), its controls and its keys.
+// What the URL shows, and the page's controls and keys.
+
+import { offerDownload, offerFork } from "./actions.js";
+import { pause } from "./api.js";
+import { moreApprovals, refreshApprovals } from "./approvals.js";
+import { inspectHint, openDialog } from "./boxes.js";
+import { $ } from "./dom.js";
+import { wholeNumber } from "./format.js";
+import { drawList, loadMore, refreshList, showList } from "./list.js";
+import { dismiss } from "./notices.js";
+import { adjust, currentVisit, here, jump, NOWHERE } from "./place.js";
+import { SessionPage } from "./session.js";
+
+const POLL_MS = 2500;
+const TYPING_MS = 250;
 
 let page = null;
+let steppedTo = null;
+let typingTimer = null;
 
-function here() {
-  const params = new URLSearchParams(location.hash.slice(1));
-  const at = /^\d{1,15}$/.test(params.get("at")) ? Number(params.get("at")) : null;
-  return { session: params.get("session") || null, at, tab: params.get("tab") };
-}
-
-function linkTo(place) {
-  return `#${new URLSearchParams(Object.entries(place).filter(([, value]) => value != null))}`;
-}
-
-function go(changes) {
-  history.replaceState(null, "", linkTo({ ...here(), ...changes }));
-  navigate();
-}
+const inApprovals = () => here().view === "approvals" && page === null;
 
 function navigate() {
-  const { session, ...place } = here();
-  if (page?.id !== session) {
+  const place = here();
+  if ((page?.id ?? null) !== place.session) {
     page?.close();
-    page = session === null ? null : new SessionPage(session);
+    dismiss();
+    page = place.session === null ? null : new SessionPage(place.session);
   }
-  document.body.classList.toggle("in-session", page !== null);
-  document.title = page ? `${session} · harness-replay` : "harness-replay";
-  [$("welcome").hidden, $("session").hidden] = [page !== null, page === null];
-  page?.show(place);
-  drawList();
+  document.body.classList.toggle("in-main", page !== null || inApprovals());
+  document.title = page ? `${place.session} · harness-replay` : "harness-replay";
+  [$("session").hidden, $("approvals").hidden] = [page === null, !inApprovals()];
+  $("welcome").hidden = page !== null || inApprovals();
+  $("show-approvals").ariaPressed = inApprovals();
+  page?.show(place, currentVisit());
+  if (inApprovals()) refreshApprovals();
+  showList();
 }
 
+// A page has one stream only, so all else is polled: one request at a time, in turns.
+async function poll() {
+  for (let round = 0; ; round++) {
+    await pause(POLL_MS);
+    if (document.hidden) continue;
+    if (round % 2 && inApprovals()) await refreshApprovals();
+    else if (round % 2 && page?.mayChangeSilently) await page.check();
+    else await refreshList();
+  }
+}
+
+// Past the end is the end, which goes on live.
+function goToSeq(seq, options) {
+  jump({ at: seq > page.position ? null : Math.max(seq, 0) }, options);
+}
+
+// A run of steps is one jump, so Back undoes it whole.
 function stepSeq(by) {
-  if (page?.position != null) go({ at: Math.min(Math.max((here().at ?? page.position) + by, 0), page.position) });
+  if (page?.position == null) return;
+  goToSeq(page.shownAt + by, { instead: steppedTo === currentVisit() });
+  steppedTo = currentVisit();
 }
 
 function stepSession(by) {
   const links = [...$("sessions").querySelectorAll("a")];
-  const link = links[links.findIndex((a) => a.ariaCurrent) + by];
+  const link = links[links.findIndex((each) => each.ariaCurrent) + by];
   link?.focus();
   link?.click();
 }
@@ -45,59 +71,95 @@ const KEYS = {
   "/": () => $("filter").focus(),
   j: () => stepSession(1),
   k: () => stepSession(-1),
+  a: () => $("show-approvals").click(),
   "[": () => stepSeq(-1),
   "]": () => stepSeq(1),
-  l: () => page && go({ at: null }),
-  e: () => page && go({ tab: here().tab === "events" ? null : "events" }),
-  g: () => document.querySelector(".gate.open")?.focus(),
+  l: () => page && jump({ at: null }),
+  e: () => page && adjust({ tab: here().tab === "events" ? null : "events" }),
+  g: () => document.querySelector("main > :not([hidden]) .gate.open")?.focus(),
 };
 
 document.addEventListener("keydown", (event) => {
-  const typing = event.target.matches("input:not([type=range])");
+  if (document.querySelector("dialog")) return;
+  const typing = event.target.matches("textarea, input:not([type=range])");
   if (typing && event.key === "Escape") event.target.blur();
   if (typing || event.ctrlKey || event.metaKey || !Object.hasOwn(KEYS, event.key)) return;
   event.preventDefault();
   KEYS[event.key]();
 });
 
-$("filter").oninput = drawList;
-$("filter").onkeydown = ({ key, target }) => {
-  if (key !== "Enter" || !target.value) return;
-  const links = $("sessions").querySelectorAll("a");
-  location.hash = links.length === 1 ? links[0].hash : linkTo({ session: target.value });
+const applyFilters = () => adjust({ q: $("filter").value.trim() || null, owner: $("owner").value.trim() || null });
+for (const field of [$("filter"), $("owner")]) {
+  field.oninput = () => {
+    clearTimeout(typingTimer);
+    typingTimer = setTimeout(applyFilters, TYPING_MS);
+  };
+}
+$("filter").onkeydown = async ({ key, target: { value } }) => {
+  if (key !== "Enter" || !value.trim()) return;
+  applyFilters();
+  await showList();
+  const links = [...$("sessions").querySelectorAll("a")];
+  const named = links.some((link) => new URLSearchParams(link.hash.slice(1)).get("session") === value);
+  if (named || !links.length) jump({ ...NOWHERE, session: value });
+  else links[0].click();
 };
-$("more-sessions").onclick = () => {
-  list.pages += 1;
-  refreshList();
+for (const chip of $("chips").children) chip.onclick = () => adjust({ show: chip.value || null });
+
+// Browsers limit how often the URL may change, so a drag records only where it ends.
+$("slider").oninput = ({ target }) => page.preview(target.valueAsNumber);
+$("slider").onchange = ({ target }) => jump({ at: target.value === target.max ? null : target.value });
+
+function leaveSeqField(keep) {
+  const field = $("seq");
+  const typed = keep && field.value !== field.defaultValue ? wholeNumber(field.value) : null;
+  field.value = field.defaultValue;
+  if (typed !== null && page?.position != null) goToSeq(typed);
+}
+$("seq").onblur = () => leaveSeqField(true);
+$("seq").onkeydown = ({ key }) => {
+  if (key === "Enter" || key === "Escape") leaveSeqField(key === "Enter");
 };
-$("slider").oninput = ({ target }) => {
-  $("seq").value = target.value;
-  // Browsers limit how often the URL may change, so a drag records only where it ends.
-  page.show({ at: target.valueAsNumber, tab: here().tab });
-};
-$("slider").onchange = ({ target }) => go({ at: target.value === target.max ? null : target.value });
-$("seq").oninput = ({ target }) => (target.dataset.edited = "yes");
-$("seq").onchange = ({ target }) => {
-  delete target.dataset.edited;
-  go({ at: /^\d{1,15}$/.test(target.value.trim()) ? target.value.trim() : null });
-};
-$("live").onclick = () => go({ at: null });
-$("show-transcript").onclick = () => go({ tab: null });
-$("show-events").onclick = () => go({ tab: "events" });
-$("earlier").onclick = () => page.showEarlier();
-$("interrupt").onclick = () => page.interrupt();
-$("skip").onclick = () => $("scroller").focus();
 
 const root = document.documentElement;
 root.dataset.theme = localStorage.getItem("harness-replay-theme") ?? "";
-$("theme").onclick = () => {
+
+function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const chosen = (root.dataset.theme || system) === "dark" ? "light" : "dark";
   root.dataset.theme = chosen === system ? "" : chosen;
   localStorage.setItem("harness-replay-theme", root.dataset.theme);
-};
+}
 
-addEventListener("hashchange", navigate);
+const INTERNAL = "Requests to models, what tools ran with and returned, and the text of errors are internal.";
+const CLICKS = {
+  theme: switchTheme,
+  skip: () => $("scroller").focus(),
+  "more-sessions": loadMore,
+  "more-approvals": moreApprovals,
+  "show-approvals": () => jump({ ...NOWHERE, view: "approvals" }),
+  "show-transcript": () => adjust({ tab: null }),
+  "show-events": () => adjust({ tab: "events" }),
+  live: () => jump({ at: null }),
+  start: () => page.showStart(),
+  earlier: () => page.showEarlier(),
+  later: () => page.showLater(),
+  end: () => page.showEnd(),
+  interrupt: () => page.post("interrupt", {}),
+  fork: () => offerFork(page.id, here().at ?? page.position),
+  download: () => offerDownload(page.id),
+  "inspect-off": () => openDialog("Inspecting is off", "form", inspectHint(INTERNAL, {})),
+};
+for (const [id, onclick] of Object.entries(CLICKS)) $(id).onclick = onclick;
+for (const back of document.querySelectorAll(".back")) back.onclick = () => jump(NOWHERE);
+
+addEventListener("moved", navigate);
+addEventListener("popstate", navigate);
+addEventListener("damage", drawList);
+addEventListener("acted", () => {
+  refreshList();
+  if (inApprovals()) refreshApprovals();
+});
 document.addEventListener("visibilitychange", () => page?.visibilityChanged());
 navigate();
-pollList();
+poll();

@@ -1,57 +1,102 @@
-// One session on the page. The server folds the transcript; this keeps only the text so far.
+// One session on the page. The server folds a window of it, and this asks for the right one.
 //
-// The transcript is always fetched as of the stream's position, and a draft is removed in the same
+// A live window is always fetched as of the stream's position, and a draft is removed in the same
 // paint that shows its stored step. So no sentence shows twice, or vanishes in between.
 
-const WINDOW_EVENTS = 150;
-const REFRESH_MS = 50;
-const ENDS_STEP = ["StepDone", "DraftDiscarded"];
-const ENDS_DRAFTS = [...ENDS_STEP, "TurnPaused", "TurnDone", "TurnFailed", "TurnInterrupted"];
+import { call, Problem, pause, readStream, sessionPath } from "./api.js";
+import { damageMet, drawControls, isDamage } from "./controls.js";
+import { $ } from "./dom.js";
+import { Drafts } from "./drafts.js";
+import { notifyOf } from "./notices.js";
+import { adjust } from "./place.js";
+import { drawEvents } from "./raw.js";
+import { atEnd, returnTo, reveal, scrollToEnd, takeAnchors, unmark } from "./scrolling.js";
+import { drawItems } from "./transcript.js";
 
-class SessionPage {
+const WINDOW_EVENTS = 150;
+const MORE_EVENTS = 300;
+const RETRY_MS = 2000;
+// A span is so many `events` up to the seq `around`, and so many `forward` of it.
+const TAIL = { events: WINDOW_EVENTS };
+// By visit, the span and the scrolling that Back returns to.
+const leftAt = new Map();
+
+export class SessionPage {
   #closed = new AbortController();
   #connection = null;
-  #drafts = [];
+  #drafts = new Drafts();
   #draftPlaces = new Map();
-  #answerIds = new Map();
-  // From the stream, which also names those that opened before the window.
-  #openGates = new Map();
   #view = null;
-  #windowEvents = WINDOW_EVENTS;
+  #span = TAIL;
+  // Where to scroll once the next window is drawn.
+  #scroll = null;
+  #otherTab = null;
   #refreshing = false;
   #stale = false;
+  #following = false;
   #connected = false;
   #troubles = { stream: null, view: null };
   #painting = false;
-  #place = { at: null, tab: "transcript" };
-  // The last seq that the stream gave. Null until the first view has come.
+  #place = { at: null, tab: null };
+  #visit = null;
+  // The last public seq that is known. Null until the first window has come.
   position = null;
 
   constructor(id) {
     this.id = id;
-    setText($("title"), spelledOut(id));
     for (const part of ["transcript", "events"]) $(part).replaceChildren();
-    for (const part of ["earlier", "empty", "interrupt"]) $(part).hidden = true;
-    this.#follow();
+  }
+
+  get shownAt() {
+    return this.#place.at ?? this.position;
+  }
+
+  // No event tells that a writer has died or a deadline has passed.
+  get mayChangeSilently() {
+    return this.#place.at === null && Boolean(this.#view?.busy || this.#view?.info.open_gates);
   }
 
   close() {
+    this.#remember();
     this.#closed.abort();
   }
 
-  show(place) {
-    this.#place = place;
-    this.#windowEvents = WINDOW_EVENTS;
-    this.#drawControls();
-    this.#refresh({ toEnd: true });
+  show(place, visit) {
+    const old = this.#place;
+    if (visit !== this.#visit) {
+      this.#remember();
+      const around = place.seq !== null && { around: place.seq, events: WINDOW_EVENTS / 3, forward: WINDOW_EVENTS };
+      const fresh = around ? [around, () => reveal(place.seq)] : [TAIL, scrollToEnd];
+      [this.#span, this.#scroll] = leftAt.get(visit) ?? fresh;
+      this.#otherTab = null;
+      unmark();
+    } else if (place.tab !== old.tab) this.#switchTab();
+    else if (place.at === old.at) return;
+    [this.#place, this.#visit] = [place, visit];
+    this.drawControls();
+    this.#refresh();
+  }
+
+  // While the slider is dragged. Back still returns to where the drag began.
+  preview(at) {
+    this.show({ ...this.#place, at, seq: null }, Symbol());
   }
 
   showEarlier() {
-    const view = this.#view;
-    const atMost = this.#windowEvents >= view.max_events || view.cut_short;
-    if (atMost) return go({ at: view.first_seq - 1 });
-    this.#windowEvents = Math.min(this.#windowEvents + 2 * WINDOW_EVENTS, view.max_events);
-    this.#refresh({ keepFromEnd: true });
+    const { first_seq, count, later, max_events } = this.#view;
+    this.#move({ around: first_seq - 1, events: MORE_EVENTS, forward: later ? count : max_events });
+  }
+
+  showLater() {
+    this.#move({ around: this.#view.last_seq, events: this.#view.count, forward: MORE_EVENTS });
+  }
+
+  showStart() {
+    this.#move({ around: 0, events: 0, forward: MORE_EVENTS }, () => $("scroller").scrollTo(0, 0));
+  }
+
+  showEnd() {
+    this.#move(TAIL, scrollToEnd);
   }
 
   // A browser has six connections to a host, so a tab that nobody sees gives its stream up.
@@ -59,12 +104,63 @@ class SessionPage {
     if (document.hidden) this.#connection?.abort();
   }
 
-  async interrupt() {
-    await call(sessionPath(this.id, "interrupt"), { body: {} }).catch((error) => this.#report("view", error));
+  async post(route, body) {
+    await call(sessionPath(this.id, route), { body }).catch(notifyOf);
+    dispatchEvent(new Event("acted"));
   }
 
-  #get(route, query, reviver) {
-    return call(sessionPath(this.id, route), { query, reviver, signal: this.#closed.signal });
+  async check() {
+    const facts = (view) => JSON.stringify([view.writer_died, view.info.open_gates, view.info.title]);
+    const now = await this.#get("view", { events: 0 }).catch(() => null);
+    if (now && facts(now) !== facts(this.#view)) this.#refresh();
+  }
+
+  drawControls() {
+    if (this.#closed.signal.aborted) return;
+    const troubles = Object.values(this.#troubles).filter(Boolean);
+    const trouble = troubles.find((problem) => !problem.passing) ?? troubles[0];
+    const { id, position } = this;
+    drawControls({ ...this.#place, id, position, trouble, view: this.#view, connected: this.#connected });
+  }
+
+  #get(route, query) {
+    return call(sessionPath(this.id, route), { query, signal: this.#closed.signal });
+  }
+
+  #followsEnd() {
+    return !this.#view?.later && atEnd();
+  }
+
+  // The span that shows what is shown now, and all that comes after it.
+  #pinned() {
+    const view = this.#view;
+    return this.#span === TAIL && view?.count
+      ? { around: view.first_seq - 1, events: 0, forward: view.max_events }
+      : this.#span;
+  }
+
+  #position() {
+    if (this.#scroll) return [this.#span, this.#scroll];
+    const anchors = takeAnchors();
+    return this.#followsEnd() ? [this.#span, scrollToEnd] : [this.#pinned(), () => returnTo(anchors)];
+  }
+
+  #remember() {
+    if (this.#view && typeof this.#visit === "number") leftAt.set(this.#visit, this.#position());
+  }
+
+  // The other tab opens at the same seq, or exactly as it was left if nobody has scrolled since.
+  #switchTab() {
+    const [span, scroll] = this.#position();
+    const untouched = this.#otherTab && (this.#scroll || this.#otherTab.top === $("scroller").scrollTop);
+    [this.#span, this.#scroll] = [span, untouched ? this.#otherTab.scroll : scroll];
+    this.#otherTab = { scroll, top: null };
+  }
+
+  #move(span, scroll) {
+    const anchors = takeAnchors();
+    [this.#span, this.#scroll] = [span, scroll ?? (() => returnTo(anchors))];
+    this.#refresh();
   }
 
   async #follow() {
@@ -72,121 +168,103 @@ class SessionPage {
       this.#connection = new AbortController();
       const signal = AbortSignal.any([this.#closed.signal, this.#connection.signal]);
       try {
-        if (!document.hidden || this.position === null) {
-          if (this.position === null) {
-            this.position = (await this.#get("view", { events: 1 })).last_seq;
-            this.#refresh({ toEnd: true });
-          }
-          await readStream(this.id, this.position, signal, () => this.#opened(), (frame) => this.#take(frame));
-        }
+        if (!document.hidden)
+          await readStream(
+            this.id,
+            this.position,
+            signal,
+            () => this.#opened(),
+            (frame) => this.#take(frame),
+          );
       } catch (error) {
         this.#connected = false;
         if (!signal.aborted) this.#report("stream", error);
         if (!signal.aborted && !error.passing) return;
       }
-      await pause(document.hidden ? RETRY_MS / 4 : RETRY_MS);
+      await pause(document.hidden ? RETRY_MS / 8 : RETRY_MS);
     }
   }
 
   #opened() {
     this.#connected = true;
-    // The stream gives the text so far again.
-    this.#drafts = this.#drafts.filter((draft) => draft.endedAt !== null);
+    this.#drafts.forgetOpen();
+    if (this.#troubles.stream) this.#refresh();
     this.#report("stream", null);
+  }
+
+  #take(frame) {
+    this.#drafts.take(frame);
+    if (frame.seq === null) return this.#paintDraftsSoon();
+    this.position = frame.seq;
+    this.drawControls();
+    if (this.#place.at !== null || (this.#view?.later && !this.#scroll)) return;
+    // What someone is reading further up must not slide out of the window.
+    if (!this.#scroll) this.#span = this.#followsEnd() ? TAIL : this.#pinned();
     this.#refresh();
   }
 
-  #take({ seq, type, body }) {
-    if (type === "gates") {
-      for (const gate of body.gates) this.#openGates.set(gate.id, { gate, seq: 0 });
-      return this.#refresh();
-    }
-    const inTurn = (draft) => draft.endedAt === null && draft.turn === body.turn_id && draft.loop === body.loop_id;
-    if (type === "TokenDelta") {
-      let draft = this.#drafts.find((d) => inTurn(d) && d.step === body.step_id && d.channel === body.channel);
-      if (!draft) {
-        const { turn_id: turn, loop_id: loop, step_id: step, channel } = body;
-        this.#drafts.push((draft = { turn, loop, step, channel, endedAt: null, text: "", node: draftNode(channel) }));
-      }
-      draft.text += body.text;
-    } else if (ENDS_DRAFTS.includes(type)) {
-      const oneStep = ENDS_STEP.includes(type) && body.step_id;
-      for (const draft of this.#drafts.filter(inTurn)) {
-        if (!oneStep || !draft.step || draft.step === body.step_id) draft.endedAt = seq ?? 0;
-      }
-    }
-    if (seq === null) return this.#paintDraftsSoon();
-    this.position = seq;
-    if (type === "GateOpened") this.#openGates.set(body.gate.id, { gate: body.gate, seq });
-    if (type === "GateResolved") this.#openGates.delete(body.gate_id);
-    // What someone is reading further up must not slide out of the window.
-    if (this.#view && !atEnd()) this.#windowEvents = Math.min(this.#windowEvents + 1, this.#view.max_events);
-    if (this.#place.at === null) this.#refresh();
-    else this.#drawControls();
-  }
-
-  async #refresh(scrolling = {}) {
-    this.#stale = { ...this.#stale, ...scrolling };
-    if (this.#refreshing || this.position === null) return;
+  async #refresh() {
+    this.#stale = true;
+    if (this.#refreshing) return;
     this.#refreshing = true;
     while (this.#stale && !this.#closed.signal.aborted) {
-      const wishes = this.#stale;
       this.#stale = false;
+      const began = performance.now();
       try {
-        await this.#load(wishes);
-        await pause(REFRESH_MS);
+        await this.#load();
+        // A window that is slow to make is made less often.
+        await pause(Math.min(Math.max(performance.now() - began, 50), 500));
       } catch (error) {
+        if (!(error instanceof Problem)) reportError(error);
+        if (error.name === "SessionNotFoundError") this.position ??= 0;
         this.#report("view", error);
-        if (!error.passing) break;
-        this.#stale = { ...wishes, ...this.#stale };
-        await pause(RETRY_MS);
+        this.#stale ||= error.passing;
+        if (error.passing) await pause(RETRY_MS);
+      }
+      if (this.position !== null && !this.#following) {
+        this.#following = true;
+        this.#follow();
       }
     }
     this.#refreshing = false;
   }
 
-  async #load(scrolling) {
-    const place = this.#place;
-    const at = place.at ?? this.position;
-    const view = await this.#get("view", { at, events: this.#windowEvents });
-    let events = [];
-    if (place.tab === "events") {
-      const limit = Math.min(this.#windowEvents, view.max_events);
-      ({ events, more: view.earlier } = await this.#get("history", { before: view.last_seq + 1, limit }, exactNumbers));
-      Object.assign(view, { first_seq: events[0]?.seq, cut_short: events.length < limit });
-    }
-    if (place !== this.#place || this.#closed.signal.aborted) return;
-    this.#view = Object.assign(view, { at, events });
-    this.#draw(scrolling);
-    this.#report("view", view.damage && new Problem(view.damage, 500));
+  async #load() {
+    const [place, span] = [this.#place, this.#span];
+    const damaged = damageMet.get(this.id)?.seq;
+    const view = await this.#get("view", { ...span, at: place.at ?? this.position, tab: place.tab, damaged });
+    this.position ??= view.end;
+    if (place !== this.#place || span !== this.#span || this.#closed.signal.aborted) return;
+    if (place.at > view.end) return adjust({ at: null });
+    if (view.damage) damageMet.set(this.id, new Problem(view.damage, 500));
+    else if (!this.#troubles.stream) damageMet.delete(this.id);
+    this.#draw(view);
+    if (view.damage?.seq !== damaged) dispatchEvent(new Event("damage"));
   }
 
-  #draw({ toEnd, keepFromEnd }) {
-    const [view, scroller, live] = [this.#view, $("scroller"), this.#place.at === null];
-    const follow = toEnd || (atEnd() && !keepFromEnd);
-    const fromEnd = scroller.scrollHeight - scroller.scrollTop;
+  #draw(view) {
+    const [, scroll] = this.#position();
+    [this.#view, this.#scroll, this.#troubles.view] = [view, null, null];
     const context = {
+      sessionId: this.id,
+      at: this.#place.at,
+      shownAt: view.at,
+      can: view.can,
+      inspectIsOn: view.inspect_is_on,
+      writerDied: view.writer_died,
       depth: 0,
-      running: false,
-      draftPlaces: (this.#draftPlaces = new Map()),
-      canAnswer: live && view.can.answer,
-      answer: (gate, action, text) => this.#answer(gate, action, text),
-      linkTo: (seq) => linkTo({ session: this.id, at: seq }),
+      draftPlaces: new Map(),
+      get: (route, query) => this.#get(route, query),
+      retry: (turnId) => this.post("retry", { turn_id: turnId }),
     };
-    const earlierGates = [...this.#openGates.values()]
-      .filter(({ gate, seq }) => live && view.earlier && seq <= view.at && !view.open_gates.includes(gate.id))
-      .map(({ gate }) => ({ kind: "gate", key: gate.id, gate, answer: null }));
-    drawItems($("transcript"), [...view.items, ...earlierGates], context);
-    drawEvents(view.events);
-    const raw = this.#place.tab === "events";
-    [$("transcript").hidden, $("events").hidden] = [raw, !raw];
-    $("earlier").hidden = !view.earlier;
-    $("empty").hidden = view.last_seq > 0;
-    $("interrupt").hidden = !(live && view.can.interrupt && context.running);
+    if (view.items) drawItems($("transcript"), view.items, context);
+    else drawEvents(view.events, context);
+    this.#draftPlaces = context.draftPlaces;
+    [$("transcript").hidden, $("events").hidden] = [!view.items, !view.events];
     this.#paintDrafts();
-    this.#drawControls();
-    if (follow) scroller.scrollTop = scroller.scrollHeight;
-    else if (keepFromEnd) scroller.scrollTop = scroller.scrollHeight - fromEnd;
+    this.drawControls();
+    scroll();
+    if (this.#otherTab) this.#otherTab.top ??= $("scroller").scrollTop;
   }
 
   #paintDraftsSoon() {
@@ -195,68 +273,20 @@ class SessionPage {
     requestAnimationFrame(() => {
       this.#painting = false;
       if (this.#closed.signal.aborted) return;
-      const follow = atEnd();
+      const follow = this.#followsEnd();
       this.#paintDrafts();
-      if (follow) $("scroller").scrollTop = $("scroller").scrollHeight;
+      if (follow) scrollToEnd();
     });
   }
 
   #paintDrafts() {
-    const shownUpTo = this.#place.at === null ? (this.#view?.at ?? -1) : this.position;
-    this.#drafts = this.#drafts.filter((draft) => draft.endedAt === null || draft.endedAt > shownUpTo);
-    const shown = this.#place.at === null ? this.#drafts : [];
-    const nodes = new Set(shown.map((draft) => draft.node));
-    for (const node of $("transcript").querySelectorAll(".draft")) if (!nodes.has(node)) node.remove();
-    for (const { node, text, turn } of shown) {
-      setText(node.lastChild, text);
-      const place = this.#draftPlaces.get(turn) ?? $("transcript");
-      if (node.parentNode !== place) place.append(node);
-    }
-  }
-
-  async #answer(gate, action, text) {
-    // The same answer goes under the same id, so trying again after a lost reply is safe.
-    const key = JSON.stringify([gate.id, action, text]);
-    if (!this.#answerIds.has(key)) this.#answerIds.set(key, crypto.getRandomValues(new Uint32Array(4)).join("-"));
-    const body = { gate_id: gate.id, action, text, answer_id: this.#answerIds.get(key) };
-    await call(sessionPath(this.id, "answer"), { body });
-    refreshList();
+    const live = this.#place.at === null && !this.#view?.later;
+    this.#drafts.paint(live ? (this.#view?.at ?? -1) : this.position, live && this.#draftPlaces);
   }
 
   #report(source, problem) {
+    if (problem && isDamage(problem)) damageMet.set(this.id, problem);
     this.#troubles[source] = problem;
-    if (!this.#closed.signal.aborted) this.#drawControls();
+    this.drawControls();
   }
-
-  #drawControls() {
-    const { at, tab } = this.#place;
-    const troubles = Object.values(this.#troubles).filter(Boolean);
-    const trouble = troubles.find((problem) => !problem.passing) ?? troubles[0];
-    const damaged = trouble && !trouble.passing && /^(Replay(Read|Decode)|Blob)/.test(trouble.name);
-    let [state, label] = this.#connected ? ["live", "Live"] : ["connecting", "Connecting"];
-    if (at !== null) [state, label] = ["past", `As of seq ${at.toLocaleString()}`];
-    if (trouble?.passing) [state, label] = ["reconnecting", "Reconnecting"];
-    else if (trouble) [state, label] = ["broken", damaged ? "Damaged" : "Stopped"];
-    $("status").className = `status ${state}`;
-    setText($("status"), label);
-
-    let text = trouble ? `${trouble.name}: ${trouble.message}` : "";
-    if (trouble?.passing) text = `Reconnecting: ${trouble.message}. Nothing will be missed.`;
-    if (damaged) text = `The journal is damaged at seq ${trouble.seq} (${trouble.name}). What is shown is intact, but it is not the end.`;
-    Object.assign($("banner"), { hidden: !trouble, className: state });
-    setText($("banner"), text);
-
-    const shown = at ?? (this.#view?.damage ? this.#view.last_seq : this.position);
-    $("slider").max = Math.max(this.position ?? 0, at ?? 0);
-    if (!$("slider").matches(":active")) $("slider").value = shown ?? 0;
-    if (!$("seq").dataset.edited) $("seq").value = shown ?? "";
-    $("live").ariaPressed = at === null;
-    $("show-transcript").ariaPressed = tab !== "events";
-    $("show-events").ariaPressed = tab === "events";
-  }
-}
-
-function atEnd() {
-  const { scrollHeight, scrollTop, clientHeight } = $("scroller");
-  return scrollHeight - scrollTop - clientHeight < 48;
 }
