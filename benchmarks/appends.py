@@ -80,8 +80,8 @@ def rows(label: str, rates: dict[str, list[float]], targets: dict[str, float]) -
 
 async def run(bench: Bench) -> AsyncIterator[Row]:
     cases = {
-        Shape(1, 1, bench.size(1500, 20)): {SQLITE: 1},
-        Shape(64, 1, bench.size(80, 2)): {SQLITE: 4, REDIS: 4},
+        Shape(1, 1, bench.size(1500, 20)): {SQLITE: 0.85},
+        Shape(64, 1, bench.size(80, 2)): {SQLITE: 4, REDIS: 4, GROUPED: 0.85},
         Shape(64, 64, bench.size(60, 2)): {SQLITE: 1.2},
     }
     with logs.redis_server(bench.scratch()) as port:

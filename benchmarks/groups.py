@@ -13,6 +13,8 @@ TITLES = {
     "stalls": "Event-loop stalls",
     "memory": "Memory",
     "sessions": "Sessions and turns",
+    "keyed": "Keyed work",
+    "reruns": "Recorded requests and re-runs",
     "pydantic_turns": "Pydantic AI turns",
     "agents_turns": "Turns of a plain loop and of OpenAI agents",
     "postgres": "PostgreSQL",

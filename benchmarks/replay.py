@@ -80,7 +80,7 @@ async def run(bench: Bench) -> AsyncIterator[Row]:
     await frameworks.fill_agents(peers, count)
     frameworks.fill_eventsourcing(peers, count)
 
-    targets = {"aiosqlite": 1, "openai-agents": 3, "eventsourcing": 6, "bare msgspec": 0.5}
+    targets = {"aiosqlite": 1.5, "openai-agents": 3, "eventsourcing": 6, "bare msgspec": 0.5}
     readers = {
         "ours": partial(replay_ours, store),
         "aiosqlite": partial(_replay_sqlite, peers),

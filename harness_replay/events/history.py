@@ -81,13 +81,17 @@ def _is_reply(event: Event) -> bool:
     )
 
 
+def _reach(limit: int) -> int:
+    """A window may move back by half its size, to begin with a user's message."""
+    return limit + limit // 2
+
+
 class Lookback:
     """Takes a loop's events, newest first, and says when the earlier ones no longer matter."""
 
     def __init__(self, kind: HistoryKind, limit: int | None) -> None:
         self._kind = kind
-        # A window may move back by half its size, to begin with a user's message.
-        self._lacking = float("inf") if limit is None else limit + limit // 2 + 1
+        self._lacking = float("inf") if limit is None else _reach(limit) + 1
         # Retracted events that lie further back. A compaction after one of them does not count.
         self._retracted: set[str] = set()
         # Turns that failed, in which no reply has been seen so far.
@@ -175,9 +179,15 @@ class ModelHistory:
         return [delivery for delivery, _ in self._entries[start:]]
 
     def messages(self, limit: int | None = None) -> list[Message]:
-        sendable = (added for event, _ in self.entries() for added in self.sendable(event))
-        messages = with_results(sendable, result_for_model)
-        return messages if limit is None else last_messages(messages, limit)
+        if limit is None:
+            sendable = (added for event, _ in self.entries() for added in self.sendable(event))
+            return with_results(sendable, result_for_model)
+        newest_first: list[Message] = []
+        for event, _ in reversed(self.entries()):
+            newest_first += reversed(with_results(self.sendable(event), result_for_model))
+            if len(newest_first) > _reach(limit) and newest_first[-1].role == "user":
+                break
+        return last_messages(newest_first[::-1], limit)
 
     def sendable(self, event: Event) -> Iterator[MessageAdded]:
         """An entry's messages, less what providers refuse: blank text and cut-off thinking."""

@@ -138,7 +138,9 @@ class Encoder:
             body = self._within_limit(value, to_json(value))
             if only_json_types or (in_order := _sorted_json(value)) == body:
                 return body
-            return to_json(with_key_order(*map(msgspec.json.decode, (in_order, body))))
+            sorted_value, given = msgspec.json.decode(in_order), msgspec.json.decode(body)
+            # Dicts are equal in any order, so only a set that was out of order needs the walk.
+            return body if sorted_value == given else to_json(with_key_order(sorted_value, given))
 
     def typed(self, value: T) -> T:
         """A copy of a struct as a replay would give it, which checks the types of its fields."""

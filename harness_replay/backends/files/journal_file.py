@@ -186,3 +186,14 @@ class JournalFile:
             if seed is not None and lines.are_intact(line[start:], seed):
                 return line[start:]
         return b""
+
+
+class CachedJournalFile(JournalFile):
+    """It never waits for the disk: a read raises `OSError` unless all of it is in memory."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(max(0, min(length, self.size - offset)))
+        no_wait = getattr(os, "RWF_NOWAIT", None)  # Linux alone has it.
+        if no_wait is None or os.preadv(self.fd, [buffer], offset, no_wait) < len(buffer):
+            raise BlockingIOError
+        return bytes(buffer)

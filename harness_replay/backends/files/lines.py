@@ -5,10 +5,10 @@ file before them, so one call checks any run of lines, and any line restarts the
 """
 
 import re
-import zlib
 from collections.abc import Sequence
 
 import msgspec
+from zlib_ng import zlib_ng as zlib  # The same checksum as zlib's, many times faster.
 
 from harness_replay._ids import new_id
 from harness_replay.journal.backend import Entry, open_line

@@ -3,15 +3,28 @@
 import asyncio
 import contextlib
 import errno
+import math
+import time
 
 from harness_replay import _tasks
 from harness_replay.backends.files import cache, disk, lines
-from harness_replay.backends.files.journal_file import BLOCK_BYTES, JournalFile, damage
+from harness_replay.backends.files.journal_file import (
+    BLOCK_BYTES,
+    CachedJournalFile,
+    JournalFile,
+    damage,
+)
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.tail import Tail, read_tail
 from harness_replay.backends.files.threads import Threads
 from harness_replay.errors import ReplayReadError
 from harness_replay.journal.backend import PAGE_BYTES
+from harness_replay.limits import KIB
+
+# Small enough to stay in the processor's cache until it is decoded.
+_CACHED_PAGE_BYTES = 256 * KIB
+# So soon after the last read, the kernel still knows the path, and opening it does not wait.
+_WARM_SECONDS = 0.1
 
 
 def unreadable(files: SessionFiles, seq: int, error: OSError) -> ReplayReadError:
@@ -59,23 +72,42 @@ class FileSnapshot:
         self.fault = tail.fault(files)
         # The seq after the last page and its offset, which spare a reader the search.
         self._following = (1, tail.start)
-        # For a long read, a thread fetches and checks the next page while the caller decodes.
+        # For a long read from the disk, a thread fetches the next page while the caller decodes.
         self._ahead: dict[int, asyncio.Future[bytes]] = {}
-        self._pages_read = 0
+        self._pages_from_disk = 0
+        self._last_read_at = -math.inf
 
     async def read(self, first: int, last: int) -> bytes:
-        if first not in self._ahead:
-            self._ahead = {first: self._threads.run(self._read, first, last)}
-        page = await self._ahead.pop(first)
-        self._pages_read += 1
-        if self._pages_read > 1 and (following := self._following[0]) <= last:
-            ahead = self._ahead[following] = self._threads.run(self._read, following, last)
-            ahead.add_done_callback(_tasks.ignore_outcome)
+        page = b"" if self._ahead else self._read_from_memory(first, last)
+        if page:
+            self._pages_from_disk = 0
+        else:
+            if first not in self._ahead:
+                self._ahead = {first: self._threads.run(self._read, first, last)}
+            page = await self._ahead.pop(first)
+            self._pages_from_disk += 1
+            if self._pages_from_disk > 1 and (following := self._following[0]) <= last:
+                ahead = self._ahead[following] = self._threads.run(self._read, following, last)
+                ahead.add_done_callback(_tasks.ignore_outcome)
+        self._last_read_at = time.monotonic()
         return page
 
+    def _read_from_memory(self, first: int, last: int) -> bytes:
+        """The next page of a long read, if the kernel has it. A thread would cost more than that.
+
+        Whatever goes wrong is left for the thread to meet again, and to report.
+        """
+        seq, offset = self._following
+        if seq != first or time.monotonic() - self._last_read_at > _WARM_SECONDS:
+            return b""
+        with contextlib.suppress(OSError), disk.opened(self._files.journal) as fd:
+            wanted = min(self._wanted_bytes(first, last), _CACHED_PAGE_BYTES)
+            page = CachedJournalFile(fd, self._tail.end).intact_lines(offset, wanted)
+            return page and self._followed(offset, page)
+        return b""
+
     def _read(self, first: int, last: int) -> bytes:
-        tail = self._tail
-        wanted = min(PAGE_BYTES, BLOCK_BYTES + (last - first + 1) * 2 * tail.end // tail.seq)
+        tail, wanted = self._tail, self._wanted_bytes(first, last)
         try:
             with disk.opened(self._files.journal) as fd:
                 file = JournalFile(fd, tail.end)
@@ -90,6 +122,13 @@ class FileSnapshot:
             raise unreadable(self._files, first, error) from error
         if not page:
             raise damage(self._files.session_id, first, offset)
+        return self._followed(offset, page)
+
+    def _wanted_bytes(self, first: int, last: int) -> int:
+        tail = self._tail
+        return min(PAGE_BYTES, BLOCK_BYTES + (last - first + 1) * 2 * tail.end // tail.seq)
+
+    def _followed(self, offset: int, page: bytes) -> bytes:
         last_seq = lines.seq_at(page, page.rfind(b"\n", 0, -1) + 1)
         self._following = ((last_seq or 0) + 1, offset + len(page))
         return page
