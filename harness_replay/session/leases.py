@@ -65,7 +65,8 @@ class Leases:
     async def update(self, session_id: str, update: updates.Update) -> None:
         state = await self._state_to_change(session_id)
         updates.check_room(session_id, state.details, update.change)
-        await self._courier.deliver(session_id, state, update)
+        if await updates.is_pending(self._journals, session_id, update, state):
+            await self._courier.deliver(session_id, state, update)
 
     async def answer(self, session_id: str, answer: Answer) -> GateResolved:
         journals = self._journals
