@@ -22,8 +22,8 @@ set_tracing_disabled(True)
 _WINDOW = 20
 _PROMPT = "Where is my order? " * 5
 _ANSWER = "It left the warehouse this morning. " * 8
-# A window is read again on one turn in several, so a sample is the mean of more than that.
-_WINDOWED_TURNS = 60
+# Some work falls on one turn in many, so a sample is the mean of this many.
+_WINDOWED_TURNS = 30
 
 
 class _Shop(Model):
@@ -68,6 +68,19 @@ async def _reopened(harness: hr.Harness, session_id: str, turn: _Turn) -> None:
         await turn(session)
 
 
+async def _alternating(bench: Bench, sides: dict[str, Any], turns: int) -> dict[str, list[float]]:
+    """Turn by turn, so that a busy moment of the machine falls on both sides."""
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(min(bench.rounds, 5)):
+        totals = dict.fromkeys(sides, 0.0)
+        for _ in range(turns):
+            for name, side in sides.items():
+                totals[name] += await _mean_ms(side)
+        for name, total in totals.items():
+            samples[name].append(total / turns)
+    return samples
+
+
 async def _windowed(
     bench: Bench, harness: hr.Harness, kind: str, turn: _Turn, lengths: tuple[int, int]
 ) -> AsyncIterator[Row]:
@@ -76,13 +89,9 @@ async def _windowed(
         sides = {"short": partial(turn, few), "long": partial(turn, many)}
         await _mean_ms(sides["short"], short)
         await _mean_ms(sides["long"], long)
-        timed = {name: partial(_mean_ms, side, turns) for name, side in sides.items()}
-        held = await bench.interleave(timed, at_most=3)
-    timed = {
-        name: partial(_mean_ms, partial(_reopened, harness, name, turn), max(turns // 6, 1))
-        for name in sides
-    }
-    reopened = await bench.interleave(timed, at_most=5)
+        held = await _alternating(bench, sides, turns)
+    opened = {name: partial(_reopened, harness, name, turn) for name in sides}
+    reopened = await _alternating(bench, opened, turns // 2)
     for how, samples in (("kept open", held), ("opened for it", reopened)):
         label = f"{kind} with a window after {long:,} turns, the session {how}"
         peer = f"after {short:,} turns"
