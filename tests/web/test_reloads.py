@@ -73,8 +73,9 @@ class Script:
 
     async def late(self, key):
         await self.turn.once(key, asyncio.sleep, 0.03, tool_call_id=key)
-        call = calling("", hr.ToolCallBlock(key, "late", {"a": 1.0}))
-        await self.turn.step([call, hr.Message.tool_result(key, "no", is_error=True)], key=key)
+        await self.turn.step(calling("", hr.ToolCallBlock(key, "late", {"a": 1.0})), key=key)
+        await asyncio.sleep(0.03)
+        await self.result(key, "No.", key, is_error=True)
 
     async def gate(self, key, deadline=None):
         arguments = {"id": BIG_ID, "amount": 40}
@@ -200,6 +201,22 @@ async def test_random_conversations(pages, client, withdraws):
 
     for seed in range(SEEDS // 2):
         await converse(2 * seed + withdraws)
+
+
+async def test_every_move_that_asks_nothing_streams_as_it_is_stored(pages, client):
+    page = await pages.open(client)
+    await page.do("send", "say think model tool picture cite note delegate say late")
+    assert page.mended == 0
+    await page.check_reload()
+
+
+async def test_a_denial_keeps_its_reason(pages, client):
+    page = await pages.open(client)
+    await page.do("send", "gates")
+    await page.answer(approved=False, text="Too much.")
+    assert [gate["answer"]["text"] for gate in page.turn["gates"].values()] == ["Too much."] * 2
+    assert page.mended == 0
+    await page.check_reload()
 
 
 async def test_a_tab_that_is_behind_cannot_drop_what_another_did(pages, client, memory):
