@@ -29,6 +29,13 @@ def _oldest_and_newest() -> list[str] | None:
     return list(dict.fromkeys(versions[:1] + versions[-1:])) or None
 
 
+PYTHONS = _oldest_and_newest()
+# asyncio's cancellation differs between versions.
+CANCELLATION_TESTS = [
+    f"tests/{name}" for name in ("adapter", "journal", "live", "session", "worker")
+]
+
+
 def _groups(*names: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, *names)
 
@@ -74,11 +81,15 @@ def wheel(session: nox.Session) -> None:
         session.run("harness-replay", "gates", "sessions")
 
 
-@nox.session(python=_oldest_and_newest())
+@nox.session(python=PYTHONS)
 def tests(session: nox.Session) -> None:
-    """pytest on the oldest and the newest installed Python, since cancellation differs."""
-    _install(session, "test", "bench")
-    _pytest(session)
+    """Every test on the oldest installed Python, and on the newest where cancellation matters."""
+    if PYTHONS is None or session.python == PYTHONS[0]:
+        _install(session, "test", "bench")
+        _pytest(session)
+    else:
+        _install(session, "test")
+        _pytest(session, *(() if session.posargs else CANCELLATION_TESTS))
 
 
 @nox.session(reuse_venv=False)

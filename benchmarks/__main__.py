@@ -19,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(TITLES))
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--rounds", type=int, metavar="N", help=f"default: {DEFAULT_ROUNDS}")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update the published tables")
     options = parser.parse_args()
     if unknown := [name for name in options.groups if name not in TITLES]:
         parser.error(f"unknown group {unknown[0]!r}; choose from {', '.join(TITLES)}")
@@ -46,6 +46,7 @@ async def run(options: argparse.Namespace, directory: Path) -> None:
         if options.write:
             page = ROOT / "docs" / "performance.md"
             report.write(page, list(TITLES.values()), TITLES[name], rows, hardware)
+            report.write_headlines(ROOT / "README.md", page)
     print(f"\n{verdicts.count(True)} targets met, {verdicts.count(False)} missed")
 
 

@@ -15,6 +15,16 @@ from benchmarks.measure import Row
 START, END = "<!-- results -->", "<!-- /results -->"
 _COLUMNS = ("Measure", "harness-replay", "Compared with", "Its figure", "Ratio", "Target", "Result")
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
+_HEADLINES = (
+    "Replay of 100,000 events",
+    "Appends, one task",
+    "Appends, 64 tasks in one session",
+    "Appends, 64 sessions",
+    "Calls of `once`",
+    "Tokens to 1,000 watchers, in bursts of 64",
+)
+# Ourselves at another size, and a ceiling that stores nothing.
+_NO_PEERS = ("itself", "bare msgspec")
 
 
 def _number(value: float) -> str:
@@ -96,15 +106,36 @@ def write(page: Path, titles: Sequence[str], title: str, rows: Sequence[Row], wh
     page.write_text(f"{before}{START}\n\n{image}\n\n{tables}{END}{after}", encoding="utf-8")
 
 
+def write_headlines(readme: Path, page: Path) -> None:
+    """For each of a few measures of the page, its ratio to the peer that was fastest."""
+    rows = _cells_in(page.read_text(encoding="utf-8").split(START)[1].split(END)[0])
+    lines = ["| Measure | Fastest peer | Ratio |", "|---|---|---|"]
+    for headline in _HEADLINES:
+        ratios = [
+            (float(ratio[:-1]), peer)
+            for _, _, peer, _, ratio, _, _ in (row for row in rows if row[0] == headline)
+            if ratio and not peer.startswith(_NO_PEERS)
+        ]
+        if ratios:
+            ratio, peer = min(ratios)
+            lines.append(f"| {headline} | {peer} | {ratio:.2f}x |")
+    before, rest = readme.read_text(encoding="utf-8").split(START)
+    table = "\n".join(lines)
+    readme.write_text(f"{before}{START}\n\n{table}\n\n{END}{rest.split(END)[1]}", encoding="utf-8")
+
+
+def _cells_in(tables: str) -> list[list[str]]:
+    return [text[2:-2].split(" | ") for text in tables.splitlines() if text.startswith("| ")]
+
+
 def _draw(path: Path, tables: str) -> None:
     """The rows that have a target against another library."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    cells = [text[2:-2].split(" | ") for text in tables.splitlines() if text.startswith("| ")]
     bars = [
         (f"{label}: {peer}", float(ratio[:-1]), float(target[:-1]), verdict == "met")
-        for label, _, peer, _, ratio, target, verdict in cells
+        for label, _, peer, _, ratio, target, verdict in _cells_in(tables)
         if ratio and re.fullmatch(r"[\d.]+x", target) and not peer.startswith("itself")
     ]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9}):

@@ -182,3 +182,18 @@ def test_groups_are_written_separately(tmp_path):
     chart = "".join(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
     assert all(part in chart for part in ("Kept: peer", "3.00x", "New: peer", "0.50x"))
     assert "Old" not in chart
+
+
+def test_the_readme_names_the_fastest_peer_of_the_published_tables(tmp_path):
+    page, readme = tmp_path / "performance.md", tmp_path / "README.md"
+    for path in (page, readme):
+        path.write_text(f"{report.START}\n{report.END}\n")
+    peers = {"slow": 1.0, "fast": 4.0, "bare msgspec": 9.0}
+    rows = [Row("Appends, one task", "appends/s", [2.0], p, [rate]) for p, rate in peers.items()]
+    report.write(page, ["One"], "One", rows, "Here.")
+    report.write_headlines(readme, page)
+    assert "| Appends, one task | fast | 0.50x |" in readme.read_text()
+
+    readme.write_text(published := (ROOT / "README.md").read_text())
+    report.write_headlines(readme, ROOT / "docs" / "performance.md")
+    assert readme.read_text() == published

@@ -21,11 +21,13 @@ import msgspec
 import harness_replay as hr
 from harness_replay.backends.files.relay import _Link
 from harness_replay.journal.encoding import CODEC_ERRORS
-from harness_replay.operations import export_session, import_session, salvage_session
+from harness_replay.operations import export_session, fork_session, import_session, salvage_session
+from harness_replay.testing import DivergenceError, Recording, pacing
 from tests.fuzz import samples
 from tests.fuzz.samples import SESSION
 from tests.looprig import stores
 from tests.support.events import EVENTS, Note, collect, records, until
+from tests.testing.agents import Shop, record_refunds
 
 SEAL, KEEP_UNKNOWN, OFFLOAD = 1, 2, 4
 
@@ -211,6 +213,37 @@ class Import(Target):
         return b"\n".join([header, *lines, b'{"records":%d}' % len(lines)])
 
 
+class Recorded(Import):
+    """An export with requests, a queue and a title, for all that reads their notes."""
+
+    async def setup(self):
+        export = io.BytesIO()
+        async with hr.connect("memory:") as harness:
+            await record_refunds(harness, SESSION)
+            await harness.update_session(SESSION, title="Refund", owner="ada", metadata={"a": 1})
+            await harness.send(SESSION, "Later", by="ada", context={"tenant": 7})
+            await export_session(harness, SESSION, export)
+        whole = export.getvalue()
+        return _starts_of(whole[: whole.rindex(b"\n", 0, -1) + 1], (SEAL, SEAL | OFFLOAD))
+
+    async def read_every_way(self, harness, session_id):
+        stored = await super().read_every_way(harness, session_id)
+        await self.attempt(self._requests(harness, session_id))
+        await self.attempt(harness.search("order"))
+        await self.attempt(fork_session(harness, session_id, "fork", at_seq=len(stored) // 2 + 1))
+        recording = await Recording.capture(harness, session_id)
+        with mock.patch.object(pacing, "IDLE_SECONDS", 0.01):
+            await self.attempt(self._rerun(recording))
+        return stored
+
+    async def _requests(self, harness, session_id):
+        return [call.request async for call in harness.model_calls(session_id)]
+
+    async def _rerun(self, recording):
+        with contextlib.suppress(DivergenceError):  # Its cause is whatever the agent raised.
+            await recording.rerun(Shop(), all_differences=True)
+
+
 class Relay(Target):
     """Bytes from a peer, to a harness that writes and watches the session.
 
@@ -247,7 +280,13 @@ class Relay(Target):
         self.outcomes["read whole" if deliveries[1:] else "ignored"] += 1
 
 
-TARGETS = {"journal": Journal, "looprig": Looprig, "import": Import, "relay": Relay}
+TARGETS = {
+    "journal": Journal,
+    "looprig": Looprig,
+    "import": Import,
+    "recorded": Recorded,
+    "relay": Relay,
+}
 
 
 def _id_in(line):

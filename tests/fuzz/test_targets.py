@@ -1,5 +1,7 @@
+import json
 import random
 
+import msgspec
 import pytest
 
 from harness_replay.journal.dialect import NativeDialect
@@ -60,3 +62,26 @@ async def test_inputs_that_once_let_another_error_out(make_target, name, old, ne
     whole = (await target.setup())[-1]
     assert old in whole
     await target.feed(whole.replace(old, new))
+
+
+def _with_wrong_types(value, depth=2):
+    yield from (wrong for wrong in (None, "text", [[]]) if type(wrong) is not type(value))
+    for name in value if isinstance(value, dict) and depth else ():
+        yield from (value | {name: inner} for inner in _with_wrong_types(value[name], depth - 1))
+
+
+async def test_notes_whose_fields_have_the_wrong_type(make_target):
+    """An export can be edited by hand, and nothing checks a note's data on its way in."""
+    target = make_target("recorded")
+    whole = (await target.setup())[2]
+    lines, seen = whole[1:].splitlines(), set()
+    for place, line in enumerate(lines):
+        body = (record := json.loads(line)).get("body", {})
+        if "topic" not in body or (kind := (body["topic"], *body["data"])) in seen:
+            continue
+        seen.add(kind)
+        for data in _with_wrong_types(body["data"]):
+            edited = msgspec.json.encode(record | {"body": body | {"data": data}})
+            await target.feed(whole[:1] + b"\n".join([*lines[:place], edited, *lines[place + 1 :]]))
+    assert len(seen) >= 6
+    assert target.outcomes["read whole"] > 50
