@@ -71,6 +71,11 @@ class Script:
         await self.turn.once(key, asyncio.sleep, 0.01, tool_call_id="call_0")
         await self.result(key, json.dumps({"id": BIG_ID}))
 
+    async def error(self, key):
+        await self.say(key, hr.ToolCallBlock("call_0", "look_up"))
+        await asyncio.sleep(0.2)  # So that the result comes in the stream, not before it.
+        await self.result(key, "No such order.", is_error=True)
+
     async def late(self, key):
         await self.turn.once(key, asyncio.sleep, 0.03, tool_call_id=key)
         await self.turn.step(calling("", hr.ToolCallBlock(key, "late", {"a": 1.0})), key=key)
@@ -205,7 +210,7 @@ async def test_random_conversations(pages, client, withdraws):
 
 async def test_every_move_that_asks_nothing_streams_as_it_is_stored(pages, client):
     page = await pages.open(client)
-    await page.do("send", "say think model tool picture cite note delegate say late")
+    await page.do("send", "say think model tool picture cite note delegate late say error")
     assert page.mended == 0
     await page.check_reload()
 
