@@ -39,6 +39,7 @@ class _Journal:
     checkpoint: Checkpoint | None = None
     size_bytes: int = 0
     written_at: int = 0
+    edition: int = 0
     held: bool = False
     on_change: Callable[[], None] = lambda: None
 
@@ -105,6 +106,20 @@ class _Staging(_Journal):
         pass
 
 
+class _Rewrite(_Staging):
+    def __init__(self, store: "MemoryBackend", session_id: str, old: _Journal) -> None:
+        super().__init__(store, session_id)
+        self._old = old
+
+    async def commit(self) -> None:
+        old = self._old
+        self.requests, self.written_at, self.edition = old.requests, old.written_at, old.edition + 1
+        self._store._keep(self._session_id, self)
+
+    async def discard(self) -> None:
+        await self._old.release(None)
+
+
 class MemoryBackend:
     dialect = NATIVE
     relay = NoRelay()
@@ -167,7 +182,15 @@ class MemoryBackend:
         for name in session_ids:
             if j := self._journals.get(name):
                 heads[name] = SessionStat(
-                    j.size_bytes, j.tip, j.held, False, j.checkpoint, j.current, (), j.written_at
+                    j.size_bytes,
+                    j.tip,
+                    j.held,
+                    False,
+                    j.checkpoint,
+                    j.current,
+                    (),
+                    j.written_at,
+                    j.edition,
                 )
         return heads
 
@@ -182,9 +205,13 @@ class MemoryBackend:
         seqs = self._journal(session_id).seqs
         return {record_id: seqs[record_id] for record_id in record_ids if record_id in seqs}
 
-    async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
+    async def remember(
+        self, session_id: str, checkpoint: Checkpoint, edition: object = None
+    ) -> None:
         journal = self._journals.get(session_id)
-        if journal and not journal.held and checkpoint.seq == journal.tip:
+        if journal is None or edition not in (None, journal.edition):
+            return
+        if not journal.held and checkpoint.seq == journal.tip:
             journal.checkpoint = checkpoint
 
     async def post(self, session_id: str, request_id: str, request: bytes) -> None:
@@ -203,6 +230,10 @@ class MemoryBackend:
     async def stage(self, session_id: str) -> _Staging:
         self._check_absent(session_id)
         return _Staging(self, session_id)
+
+    async def rewrite(self, session_id: str) -> _Rewrite | None:
+        old = await self.acquire(session_id)
+        return None if old is None else _Rewrite(self, session_id, old)
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         journal = self._journals.get(session_id)

@@ -50,6 +50,7 @@ for _command in (
     operations.copy,
     operations.export,
     operations.import_,
+    operations.redact,
     operations.rm,
     operations.prune,
     operations.salvage,

@@ -1,5 +1,6 @@
-"""`fork`, `copy`, `export`, `import`, `rm`, `prune` and `salvage`."""
+"""`fork`, `copy`, `export`, `import`, `redact`, `rm`, `prune` and `salvage`."""
 
+import codecs
 import re
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ from harness_replay.harness import Harness, journals_of
 from harness_replay.limits import MAX_SEQ
 from harness_replay.operations.importing import check_header
 from harness_replay.operations.progress import Progress
+from harness_replay.operations.redaction.session import MAX_TEXT_CHARS, check_text
 from harness_replay.operations.source import native_backend
 
 _BAR_STEPS = 1000
@@ -88,6 +90,14 @@ def _refuse_a_store_as_id(new_session: str | None, to: str | None) -> None:
         raise click.UsageError("NEW_SESSION looks like a store; name another store with --to.")
 
 
+_wait_option = click.option(
+    "--wait",
+    type=click.FloatRange(0),
+    default=30.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long to wait for a session's writer to let go of it.",
+)
 _to_option = click.option(
     "--to", metavar="STORE", callback=_lasting, help="Write to this store, and only read the first."
 )
@@ -270,6 +280,56 @@ async def _report_import(harness: Harness, session_id: str, *, as_json: bool) ->
         print_json({"session_id": session_id, "records": records})
     else:
         say(f"imported {records:,} record(s) as session {session_id}")
+
+
+def _text_to_redact(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if ctx.resilient_parsing:
+        return None
+    if text in (None, "-") and sys.stdin.isatty():
+        text = str(click.prompt("Text to redact", hide_input=True, err=True))
+    elif text in (None, "-"):
+        data = sys.stdin.buffer.read(4 * MAX_TEXT_CHARS + 16)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = data.decode("utf-16" if is_wide else "utf-8-sig").strip("\r\n")
+        except UnicodeDecodeError:
+            raise click.BadParameter("standard input is not UTF-8, or is too long.") from None
+    try:
+        check_text(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+    return text
+
+
+@click.command()
+@click.argument("store", callback=_lasting)
+@click.argument("session")
+@click.argument("text", required=False, callback=_text_to_redact)
+@_wait_option
+@json_option
+@run_async
+async def redact(store: str, session: str, text: str, wait: float, as_json: bool) -> None:
+    """Replace a text with [redacted] in all that is stored for a session, for good.
+
+    Leave TEXT out to read it from standard input, which keeps it out of your shell's history.
+    Exits with status 1 if the text is also part of an id, which has to stay.
+    """
+    async with open_store(store, session, write=True) as harness:
+        with _progress("Redacting") as progress:
+            report = await operations.redact_session(
+                harness, session, text, wait=wait, progress=progress
+            )
+    if as_json:
+        print_json(report)
+    elif report.changed:
+        say(f"redacted {len(report.changed):,} record(s) of session {session}")
+    else:
+        say(f"nothing to replace in session {session}")
+    if report.kept:
+        raise click.ClickException(
+            f"{len(report.kept):,} record(s), from seq {report.kept[0]} on, keep the text as part "
+            "of an id or of the format; only `harness-replay rm` removes those"
+        )
 
 
 @click.command()

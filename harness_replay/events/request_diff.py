@@ -180,6 +180,24 @@ def references_in(part: Any) -> Iterator[Reference]:
             yield from references_in(member)
 
 
+def with_literals(part: Any, change: Callable[[Any, str], Any], name: str = "") -> Any:
+    """The difference with its own values changed. `change` also gets the name of their field."""
+    match part:
+        case dict():
+            names = change(dict.fromkeys(part), name)
+            members = (with_literals(member, change, key) for key, member in part.items())
+            return dict(zip(names, members, strict=True))
+        case [code, value] if code == VERBATIM:
+            return [code, change(value, name)]
+        case [code, place, inner] if code == CHANGE:
+            return [code, place, with_literals(inner, change)]
+        case [code, *items] if code in (LIST, EDIT):
+            return [code, *(with_literals(item, change, name) for item in items)]
+        case list():
+            return part
+    return change(part, name)
+
+
 def rebuilt(part: Any, base: Any, held: dict[Reference, list[Any]]) -> Any:
     """The value that a difference stands for. It shares its parts with the other arguments."""
     match part:

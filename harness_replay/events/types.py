@@ -14,6 +14,9 @@ FREE_ANSWER = "answer"
 # A gate with these actions waits for a browser to run a tool. `text` is the output, or the error.
 TOOL_OUTPUT, TOOL_ERROR = TOOL_OUTCOMES = ("tool-output", "tool-error")
 
+# What a redaction leaves in place of a text. Part of the stored format.
+REDACTED = "[redacted]"
+
 Channel = Literal["text", "thinking"]
 ToolEnding = Literal["done", "failed", "unknown"]
 Resolution = Literal["answered", "expired", "interrupted", "abandoned"]

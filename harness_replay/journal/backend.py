@@ -79,6 +79,8 @@ class SessionStat(NamedTuple):
     damage_met_at: tuple[int, ...] = ()
     # When it was last written, on a scale of the store's own. A deleted session keeps it.
     written_at: int = 0
+    # Differs once the journal has been rewritten. Given with checkpoints.
+    edition: object = None
 
 
 class Snapshot(Protocol):
@@ -247,8 +249,13 @@ class Backend(Reader, Protocol):
     async def find(self, session_id: str, record_ids: Collection[str]) -> dict[str, int]:
         """The seqs of the durable records that have these ids."""
 
-    async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
-        """Keep a reader's checkpoint if it reflects the tip and no lease is held. Never raises."""
+    async def remember(
+        self, session_id: str, checkpoint: Checkpoint, edition: object = None
+    ) -> None:
+        """Keep a reader's checkpoint if it reflects the tip and no lease is held. Never raises.
+
+        `edition` is that of a head from before the reader began.
+        """
 
     async def post(self, session_id: str, request_id: str, request: bytes) -> None:
         """Leave a request for the lease holder. `request_id` is a UUID. It need not be synced."""
@@ -263,6 +270,13 @@ class Backend(Reader, Protocol):
 
     async def stage(self, session_id: str) -> Staging:
         """Raises SessionExistsError or SessionDeletedError."""
+
+    async def rewrite(self, session_id: str) -> Staging | None:
+        """Take the lease, and begin a journal that replaces the session's when it is committed.
+
+        It must get the same seqs and ids: snapshots go on in it. The commit frees the old records,
+        blobs and checkpoints, and keeps the inbox and `written_at`. None if the lease is held.
+        """
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         """Free a session's records, blobs and caches, and retire its id for good.

@@ -5,9 +5,14 @@ from collections import deque
 from typing import Generic, Self, TypeVar
 
 from harness_replay import _tasks
-from harness_replay.errors import HarnessError, ReplayDecodeError, ReplayReadError
+from harness_replay.errors import (
+    BlobUnavailableError,
+    HarnessError,
+    ReplayDecodeError,
+    ReplayReadError,
+)
 from harness_replay.events.base import Delivery
-from harness_replay.journal.backend import Reader, Snapshot
+from harness_replay.journal.backend import Envelope, Reader, Snapshot
 from harness_replay.journal.blobs import resolve_blob
 from harness_replay.journal.damage import note_damage
 from harness_replay.journal.encoding import CODEC_ERRORS
@@ -167,7 +172,12 @@ class Cursor(Generic[T]):
                 if envelope.kind == "blob" and self._view.fetches_blobs:
                     if self._loaded_bytes:
                         return  # A blob is fetched only once the reader has asked for it.
-                    envelope = await resolve_blob(self._reader, self._session_id, seq, envelope)
+                    try:
+                        envelope = await resolve_blob(self._reader, self._session_id, seq, envelope)
+                    except BlobUnavailableError:
+                        if await self._was_rewritten(envelope):
+                            return
+                        raise
                 item = self._view.from_envelope(envelope, seq)
             except CODEC_ERRORS as error:
                 raise self._failure(ReplayDecodeError, f"cannot be decoded: {error}") from error
@@ -175,6 +185,18 @@ class Cursor(Generic[T]):
             self._next_seq += 1
             if item is not None:
                 self._ready.append(item)
+
+    async def _was_rewritten(self, pointer: Envelope) -> bool:
+        """Whether a redaction has replaced the record. If so, its page will be read again."""
+        snapshot, seq = await self._reader.snapshot(self._session_id), self._next_seq
+        if snapshot.tip < seq or not isinstance(page := await snapshot.read(seq, seq), bytes):
+            return False
+        if self._reader.dialect.envelope(page.partition(b"\n")[0]) == pointer:
+            return False
+        self._raw.clear()
+        self._page, self._page_offset = b"", 0
+        self._snapshot, self._last = snapshot, self._stop
+        return True
 
     def _failure(self, kind: type[HarnessError], problem: str) -> HarnessError:
         return kind(

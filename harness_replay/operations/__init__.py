@@ -10,6 +10,7 @@ from harness_replay.operations.deleting import (
 from harness_replay.operations.exporting import export_session
 from harness_replay.operations.forking import ForkResult, fork_session
 from harness_replay.operations.importing import import_session
+from harness_replay.operations.redaction.session import RedactReport, redact_session
 from harness_replay.operations.salvaging import Hole, SalvageReport, salvage_session
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Hole",
     "PruneReport",
     "PruneResult",
+    "RedactReport",
     "SalvageReport",
     "copy_session",
     "copy_store",
@@ -27,5 +29,6 @@ __all__ = [
     "fork_session",
     "import_session",
     "prune_sessions",
+    "redact_session",
     "salvage_session",
 ]

@@ -22,6 +22,11 @@ def check_callbacks(progress: object, on_session: object = None) -> None:
         raise TypeError(f"on_session must be a function, not {type(on_session).__name__}")
 
 
+def check_wait(wait: float) -> None:
+    if not wait >= 0:
+        raise ValueError("wait must be zero or more seconds")
+
+
 async def tell(on_session: Callable[[T], object] | None, result: T) -> None:
     if on_session is not None and inspect.isawaitable(returned := on_session(result)):
         await returned

@@ -5,6 +5,7 @@ names let an integration begin something in one hook and end it in another, and 
 """
 
 from harness_replay.events.history import window
+from harness_replay.events.list_diff import ListDiff, apply_diff, diff_lists
 from harness_replay.journal.encoding import mend_text
 from harness_replay.seam.approvals import (
     GateFunction,
@@ -32,6 +33,7 @@ __all__ = [
     "HeldTurn",
     "History",
     "HistoryEntry",
+    "ListDiff",
     "ModelClaim",
     "Note",
     "Observer",
@@ -40,10 +42,12 @@ __all__ = [
     "Question",
     "StoredReply",
     "ToolClaim",
+    "apply_diff",
     "ask_all",
     "call_key",
     "check_deadline",
     "check_one_run",
+    "diff_lists",
     "has_step",
     "import_turns",
     "mend_text",

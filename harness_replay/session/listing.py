@@ -88,7 +88,7 @@ async def _current(journals: Journals, session_id: str, head: SessionStat) -> Fo
                 raise
             return Found(session_id, head, state, error)
         if journals.writable and not head.held:
-            await journals.backend.remember(session_id, state.checkpoint())
+            await journals.backend.remember(session_id, state.checkpoint(), head.edition)
     return Found(session_id, head, state, None)
 
 

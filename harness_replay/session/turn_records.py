@@ -28,6 +28,7 @@ from harness_replay.session import keys
 E = TypeVar("E", bound=Event)
 
 _ENTERS = (ev.TurnStarted, ev.TurnResumed)
+_KEYED = (ev.StepDone, ev.ToolStarted, ev.ToolFinished)
 # Past this, what a resumed turn stored is read again when its key comes up.
 _READ_AHEAD_BYTES = 64 * MIB
 
@@ -142,10 +143,24 @@ class TurnRecords:
                     self._read_ahead[event.event_id] = event
             if event.visibility == "public":
                 self.machine.apply(Delivery(event, seq))
+            if isinstance(event, _KEYED) and ev.REDACTED in (event.key or ""):
+                self._find_by_redacted_key_too(event, seq)
             if isinstance(event, ev.TurnStarted) and event.retry_of is not None:
                 self._forget_unanswered_gates()
             if isinstance(event, ev.TurnPaused):
                 self.answers_read.update(event.approvals_read)
+
+    def _find_by_redacted_key_too(
+        self, event: ev.StepDone | ev.ToolStarted | ev.ToolFinished, seq: int
+    ) -> None:
+        """Records keep the ids that their old key gave, and resumed code may build the new one."""
+        owner, key = self._owner(event.turn_id) or "", event.key or ""
+        if isinstance(event, ev.StepDone):
+            self._seqs[keys.step(owner, key)] = seq
+        elif isinstance(event, ev.ToolStarted):  # A tool's notes directly precede its events.
+            self._seqs.setdefault(keys.tool_arguments(owner, key), seq - 1)
+        elif event.outcome != "unknown":
+            self._seqs[keys.tool_outcome(owner, key)] = seq - 1
 
     def _concerns(self, event: Event) -> bool:
         if self._owner(event.turn_id) or isinstance(event, ev.MessagesRetracted):

@@ -49,7 +49,7 @@ class Frames:
     """Encodes each durable event once, however many clients it goes to."""
 
     def __init__(self) -> None:
-        self._durable: dict[tuple[str, int, str], bytes] = {}
+        self._durable: dict[tuple[str, int], tuple[Event, bytes]] = {}
         self._bytes = 0
         # Clients that keep up all get the same batch, one after the other.
         self._last_batch: list[Delivery] = []
@@ -71,10 +71,11 @@ class Frames:
     def _frame(self, session_id: str, event: Event, seq: int | None) -> bytes:
         if seq is None:
             return b"data: %b\n\n" % event_json(event, None)
-        key = (session_id, seq, event.event_id)
-        if (frame := self._durable.get(key)) is None:
+        known, frame = self._durable.get((session_id, seq), (None, b""))
+        if known is not event:  # After a redaction, another event has the same seq and id.
             if self._bytes > _CACHE_BYTES:
                 self.clear()
-            frame = self._durable[key] = b"id: %d\ndata: %b\n\n" % (seq, event_json(event, seq))
+            frame = b"id: %d\ndata: %b\n\n" % (seq, event_json(event, seq))
+            self._durable[session_id, seq] = event, frame
             self._bytes += len(frame)
         return frame

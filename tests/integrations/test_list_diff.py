@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from harness_replay.integrations.list_diff import apply_diff, diff_lists
+from harness_replay.seam import apply_diff, diff_lists
 
 
 def test_a_splice_turns_any_list_into_any_other():

@@ -69,9 +69,13 @@ async def query(url, statement, *args):
 async def holds(store, text):
     """Whether the store keeps this text anywhere, in use or not."""
     if not store.startswith("postgresql://"):
-        return any(text.encode() in data for data in files_under(store).values())
+        files = files_under(store)
+        return any(text.encode() in data or text in path.name for path, data in files.items())
     everything = """SELECT line FROM records UNION ALL SELECT data FROM blobs
-        UNION ALL SELECT state FROM checkpoints UNION ALL SELECT request FROM requests"""
+        UNION ALL SELECT state FROM checkpoints UNION ALL SELECT request FROM requests
+        UNION ALL SELECT convert_to(concat(id), 'UTF8') FROM sessions
+        UNION ALL SELECT convert_to(id, 'UTF8') FROM index_labels
+        UNION ALL SELECT convert_to(concat(text), 'UTF8') FROM index_passages"""
     return any(text.encode() in row[0] for row in await query(store, everything))
 
 

@@ -8,7 +8,9 @@ import sys
 
 import harness_replay as hr
 from harness_replay import operations
+from harness_replay.backends.files import disk
 from harness_replay.backends.postgres import backend as postgres
+from harness_replay.backends.postgres import rewriting
 
 
 def die(*args, **options):
@@ -28,6 +30,10 @@ async def main(operation, store, other="", share="0"):
             await operations.import_session(harness, other, progress=progress)
         elif operation == "export":
             await operations.export_session(harness, "chat", other, progress=progress)
+        elif operation == "redact":  # With "replaced", the old blobs and rows are not freed yet.
+            disk.remove = rewriting.collect_garbage = die
+            share = "0.5" if other == "writing" else "2"
+            await operations.redact_session(harness, "chat", "xxxx", progress=progress)
         else:  # Marked as deleted, and nothing freed yet.
             shutil.rmtree = postgres.collect_garbage = die
             await operations.delete_session(harness, "chat")

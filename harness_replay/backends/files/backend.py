@@ -21,7 +21,8 @@ from harness_replay.backends.files.lease import (
     warn_if_lock_is_shared,
 )
 from harness_replay.backends.files.relay import SocketRelay
-from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail
+from harness_replay.backends.files.rewriting import FileRewrite, begin_rewrite
+from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail, tail_in
 from harness_replay.backends.files.staging import FileStaging, begin_staging
 from harness_replay.backends.files.threads import Threads
 from harness_replay.backends.sqlite_index.index import SqliteIndex
@@ -62,6 +63,7 @@ def _find(files: SessionFiles, record_ids: Collection[str]) -> dict[str, int]:
     if not tail.seq:
         return {}
     with disk.opened(files.journal) as fd:
+        tail = tail_in(fd, files, tail)
         file = JournalFile(fd, tail.end)
         return IdIndex.load(files, file, tail).find(record_ids, files.session_id, file, tail.start)
 
@@ -184,8 +186,10 @@ class FileBackend:
         suspects = [id_ for id_ in record_ids if lease.appender.index.may_hold(slot_of(id_))]
         return await self._run(lease.appender.find, suspects) if suspects else {}
 
-    async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
-        await self._run(catalog.remember, self._files(session_id), checkpoint)
+    async def remember(
+        self, session_id: str, checkpoint: Checkpoint, edition: object = None
+    ) -> None:
+        await self._run(catalog.remember, self._files(session_id), checkpoint, edition)
 
     async def set_damaged(self, session_id: str, seq: int, *, damaged: bool, save: bool) -> None:
         save = save and not self._read_only
@@ -206,6 +210,11 @@ class FileBackend:
     async def stage(self, session_id: str) -> FileStaging:
         files = self._files(session_id)
         return FileStaging(self._threads, files, await self._run(begin_staging, files))
+
+    async def rewrite(self, session_id: str) -> FileRewrite | None:
+        if session_id in self._leases or session_id in self._acquiring:
+            return None
+        return await self._run(begin_rewrite, self._threads, self._files(session_id))
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         if session_id in self._leases:

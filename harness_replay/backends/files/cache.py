@@ -158,6 +158,10 @@ def unmark_active(files: SessionFiles) -> None:
 def forget(files: SessionFiles) -> None:
     """Remove a session's caches, durably."""
     unmark_active(files)
+    forget_contents(files)
+
+
+def forget_contents(files: SessionFiles) -> None:
     removed = False
     for path in (files.idle_state, files.open_state, files.ids, files.damage_note):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):

@@ -27,6 +27,7 @@ _KEEP_ORDER_SECONDS = 30.0
 _FINE_TICK_NS = 50_000_000
 _COARSE_TICK_NS = 2_000_000_000
 _MIN_CHECKS_TO_SAVE = 64
+_HEADER_BYTES = 2048
 
 _Fingerprints = dict[str, tuple[int, int, int, int]]
 
@@ -205,20 +206,29 @@ def _head(files: SessionFiles, checkpoints: bool, notes: DamageNotes) -> Session
         if not checkpoints:
             return head
         saved = cache.SavedStates(files).fitting(JournalFile(fd, status.st_size))
+        edition = _edition_of(fd)
     return head._replace(
         checkpoint=saved.checkpoint if saved else None,
         current=saved is not None and saved.stamp.offset == status.st_size,
         damage_met_at=notes.seqs(files),
+        edition=edition,
     )
 
 
-def remember(files: SessionFiles, checkpoint: Checkpoint) -> None:
+def _edition_of(fd: int) -> bytes:
+    """The header, which has the journal's random id."""
+    return os.pread(fd, _HEADER_BYTES, 0).partition(b"\n")[0]
+
+
+def remember(files: SessionFiles, checkpoint: Checkpoint, edition: object) -> None:
     with (
         contextlib.suppress(OSError, ReplayError),
         disk.opened(files.journal, os.O_RDWR) as fd,
         disk.probe(fd) as held,
     ):
-        if held or files.is_deleted:
+        if held or files.is_deleted or edition not in (None, _edition_of(fd)):
+            return
+        if not os.fstat(fd).st_nlink:  # It was replaced since we opened it.
             return
         tail = read_tail(fd, files, cache.SavedStates(files))
         if tail.seq and tail.seq == checkpoint.seq and not tail.fault(files):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 from urllib.parse import unquote
 
 from harness_replay.backends.files import disk
@@ -15,6 +16,7 @@ IDLE_SUFFIX = ".idle"
 HASHED_MARK = "~"
 
 _MAX_NAME_CHARS = 160
+_WRITING_SECONDS = 10
 # Capitals are escaped too, since some file systems ignore case.
 _UNSAFE = re.compile(r"[^a-z0-9_-]+")
 
@@ -63,6 +65,18 @@ class Layout:
         if not read_only:
             with contextlib.suppress(OSError):  # Now, since a full disk will have no room for it.
                 self.owner.make_directory(self.deleted, durable=False)
+
+    def remove_leftovers(self) -> None:
+        """The temporary files of killed processes may hold a checkpoint, a prompt or an id."""
+        for directory in (self.cache, self.inbox, self.deleted):
+            # A cache that is being saved can be done without.
+            before = time.time() - (0 if directory == self.cache else _WRITING_SECONDS)
+            with contextlib.suppress(PermissionError, NotADirectoryError):
+                for name in disk.names_in(directory):
+                    with contextlib.suppress(FileNotFoundError):
+                        path = f"{directory}/{name}"
+                        if name.endswith(".tmp") and os.stat(path).st_mtime <= before:
+                            os.unlink(path)
 
     def sync_way_to_journals(self) -> None:
         """For each new journal: whoever made the directories may not have lived to sync them."""

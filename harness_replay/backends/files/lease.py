@@ -55,7 +55,7 @@ def _overtaken(files: SessionFiles) -> LeaseLostError:
 class Appender:
     """An open journal and its id index. Blocking."""
 
-    def __init__(self, fd: int, files: SessionFiles) -> None:
+    def __init__(self, fd: int, files: SessionFiles, new_id: str | None = None) -> None:
         """Make the file ready for appends: cut what is unfinished, and refuse damage."""
         self.fd = fd
         self.files = files
@@ -77,7 +77,7 @@ class Appender:
         if not tail.start:
             if os.fstat(fd).st_size:
                 raise _overtaken(files)
-            self._write(lines.header_line(files.session_id), 0)
+            self._write(lines.header_line(files.session_id, new_id), 0)
             tail = read_tail(fd, files, states)
             file = JournalFile(fd, tail.end)
         elif unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
@@ -99,7 +99,7 @@ class Appender:
         large = sum([len(entry.body) for entry in entries[:-1]]) > _LARGE_WRITE_BYTES
         seq, end = tail.seq, tail.end
         try:
-            self._refuse_if_behind()
+            self.refuse_if_behind()
             for part in (entries[:-1], entries[-1:]) if large else (entries,):
                 synced = end
                 data = lines.frame(part, seq + 1, lines.seed_after(closing) or 0, synced)
@@ -111,7 +111,7 @@ class Appender:
         for seq, slot in enumerate(slots, tail.seq + 1):
             self.index.add(slot, seq)
 
-    def _refuse_if_behind(self) -> None:
+    def refuse_if_behind(self) -> None:
         tail, status = self.tail, os.fstat(self.fd)
         if status.st_size == tail.end and status.st_nlink:
             return
@@ -200,8 +200,8 @@ def warn_if_lock_is_shared(files: SessionFiles) -> None:
             )
 
 
-def lock_journal(files: SessionFiles) -> Appender | None:
-    """Blocking. None if another writer holds the journal."""
+def lock_journal(files: SessionFiles, new_id: str | None = None) -> Appender | None:
+    """Blocking. None if another writer holds the journal. `new_id` is for one that is new."""
     try:
         files.refuse_if_deleted()
         fd = disk.locked(_open_journal(files))
@@ -212,7 +212,7 @@ def lock_journal(files: SessionFiles) -> Appender | None:
                 disk.remove(files.journal)
                 files.refuse_if_deleted()
             if os.fstat(fd).st_nlink:
-                return Appender(fd, files)
+                return Appender(fd, files, new_id)
         except BaseException:
             disk.close_locked(fd)
             raise

@@ -17,6 +17,7 @@ FORMAT = "harness-replay"
 VERSION = 1
 CLOSING_BYTES = len(b'1a2b3c4d"}\n')
 TRAILER_BYTES = 64
+_ORIGIN_CHARS = 18
 
 HEADER_START = b'{"format":"%b"' % FORMAT.encode()
 _CLOSING = re.compile(rb'([0-9a-f]{8})"}\n')
@@ -36,8 +37,18 @@ def _closing(crc: int) -> bytes:
     return b'%08x"}\n' % crc
 
 
-def header_line(session_id: str) -> bytes:
-    start = msgspec.json.encode(Header(FORMAT, VERSION, session_id, new_id()))[:-1] + b',"crc":"'
+def next_edition(journal_id: str) -> str:
+    """The id of a journal that is written anew. It has the same length, and the same start."""
+    return journal_id[:_ORIGIN_CHARS] + new_id()[_ORIGIN_CHARS:]
+
+
+def are_editions(journal_id: str, other: str) -> bool:
+    return journal_id[:_ORIGIN_CHARS] == other[:_ORIGIN_CHARS]
+
+
+def header_line(session_id: str, journal_id: str | None = None) -> bytes:
+    header = Header(FORMAT, VERSION, session_id, journal_id or new_id())
+    start = msgspec.json.encode(header)[:-1] + b',"crc":"'
     return start + _closing(zlib.crc32(start))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import math
+import os
 import time
 
 from harness_replay import _tasks
@@ -17,7 +18,7 @@ from harness_replay.backends.files.journal_file import (
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.tail import Tail, read_tail
 from harness_replay.backends.files.threads import Threads
-from harness_replay.errors import ReplayReadError
+from harness_replay.errors import ReplayError, ReplayReadError
 from harness_replay.journal.backend import PAGE_BYTES
 from harness_replay.limits import KIB
 
@@ -61,6 +62,18 @@ def _synced_tail(files: SessionFiles) -> Tail:
             return tail
     except FileNotFoundError:
         return Tail()
+
+
+def tail_in(fd: int, files: SessionFiles, tail: Tail) -> Tail:
+    """Blocking. The tail as it was, unless this file is a later edition of its journal."""
+    if tail.journal_id.encode() in os.pread(fd, tail.start, 0):
+        return tail
+    with contextlib.suppress(ReplayError):
+        later = read_tail(fd, files, cache.SavedStates(files))
+        if lines.are_editions(tail.journal_id, later.journal_id) and later.seq >= tail.seq:
+            disk.sync(fd)
+            return later
+    return tail
 
 
 class FileSnapshot:
@@ -110,6 +123,8 @@ class FileSnapshot:
         tail, wanted = self._tail, self._wanted_bytes(first, last)
         try:
             with disk.opened(self._files.journal) as fd:
+                if (tail := tail_in(fd, self._files, tail)) is not self._tail:
+                    self._tail, self._following = tail, (1, tail.start)
                 file = JournalFile(fd, tail.end)
                 seq, offset = self._following
                 if seq == first:

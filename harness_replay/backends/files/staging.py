@@ -54,14 +54,18 @@ def _check_vacant(files: SessionFiles) -> None:
 
 
 def begin_staging(files: SessionFiles) -> Appender:
-    """Blocking. The new journal is written to a small store of its own inside this one."""
     _check_vacant(files)
+    return stage_journal(files, None)
+
+
+def stage_journal(files: SessionFiles, journal_id: str | None) -> Appender:
+    """Blocking. The new journal is written to a small store of its own inside this one."""
     sweep_staging(files.layout)
     owner, root = files.layout.owner, _staging_root(files.layout)
     layout = Layout(f"{root}/{new_id()}", owner)
     for directory in (root, layout.root, layout.sessions):
         owner.make_directory(directory, durable=False)
-    appender = lock_journal(SessionFiles(layout, files.session_id))
+    appender = lock_journal(SessionFiles(layout, files.session_id), journal_id)
     if appender is None:
         raise LeaseHeldError.naming(files.session_id)
     return appender
@@ -86,23 +90,29 @@ class FileStaging:
         await self._threads.run(self._discard)
 
     def _commit(self) -> None:
-        files, staged = self._files, self._appender.files
+        files = self._files
         placeholder = lock_journal(files)
         try:
             if placeholder is None or placeholder.tail.seq:
                 raise SessionExistsError.naming(files.session_id)
-            if blobs := disk.names_in(staged.blobs):
-                files.make_blob_directory()
-                for name in blobs:
-                    os.replace(f"{staged.blobs}/{name}", f"{files.blobs}/{name}")
-                disk.sync_directory(files.blobs)
-            os.replace(staged.journal, files.journal)
-            disk.sync_directory(files.layout.sessions)
+            self._move_in()
         except OSError as error:
             raise write_failure(files, error) from error
         finally:
             if placeholder is not None:
                 placeholder.close(None)
+
+    def _move_in(self) -> set[str]:
+        """Gives the names of the blobs."""
+        files, staged = self._files, self._appender.files
+        if blobs := disk.names_in(staged.blobs):
+            files.make_blob_directory()
+            for name in blobs:
+                os.replace(f"{staged.blobs}/{name}", f"{files.blobs}/{name}")
+            disk.sync_directory(files.blobs)
+        os.replace(staged.journal, files.journal)
+        disk.sync_directory(files.layout.sessions)
+        return set(blobs)
 
     def _discard(self) -> None:
         shutil.rmtree(self._appender.files.layout.root, ignore_errors=True)

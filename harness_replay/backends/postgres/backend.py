@@ -21,6 +21,7 @@ from harness_replay.backends.postgres.lease import (
     new_holder,
 )
 from harness_replay.backends.postgres.relay import PostgresRelay
+from harness_replay.backends.postgres.rewriting import PostgresRewrite
 from harness_replay.backends.postgres.schema import (
     WRITTEN_AT,
     checked_schema_name,
@@ -30,7 +31,7 @@ from harness_replay.backends.postgres.schema import (
     split_schema,
 )
 from harness_replay.backends.postgres.snapshot import PostgresSnapshot
-from harness_replay.backends.postgres.staging import PostgresStaging
+from harness_replay.backends.postgres.staging import PostgresStaging, stage_head
 from harness_replay.errors import LeaseHeldError, SessionDeletedError, StoreError
 from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
 from harness_replay.journal.dialect import NATIVE
@@ -40,7 +41,7 @@ HEADS_PER_STATEMENT = 1000
 
 _HEADS = f"""
 SELECT s.id, s.state, s.tip, s.size_bytes, {HELD}, c.seq, c.crc, c.idle,
-    CASE WHEN $3 THEN c.state END, {WRITTEN_AT}
+    CASE WHEN $3 THEN c.state END, s.journal, {WRITTEN_AT}
 FROM $schema.sessions s LEFT JOIN $schema.checkpoints c USING (journal) WHERE s.id = ANY($2::text[])
 """
 
@@ -108,7 +109,9 @@ WHERE s.id = $1
 _REMEMBER = f"""
 WITH head AS (
     UPDATE $schema.sessions s SET idle = $4::boolean
-    WHERE id = $6 AND state = 'live' AND tip = $2::bigint AND NOT {HELD} RETURNING journal
+    WHERE id = $6 AND state = 'live' AND tip = $2::bigint AND NOT {HELD}
+        AND journal = coalesce($7, journal)
+    RETURNING journal
 ) {KEEP_CHECKPOINT}"""
 
 # The lock keeps a request from arriving after a delete has emptied the inbox.
@@ -228,7 +231,7 @@ class PostgresBackend:
         for start in range(0, len(names), HEADS_PER_STATEMENT):
             some = names[start : start + HEADS_PER_STATEMENT]
             for row in await self._database.fetch(_HEADS, some, checkpoints, uptime=True):
-                heads[row[0]] = _head(row)._replace(written_at=row[-1])
+                heads[row[0]] = _head(row)._replace(edition=row[-2], written_at=row[-1])
         return heads
 
     async def acquire(self, session_id: str) -> PostgresLease | None:
@@ -257,8 +260,10 @@ class PostgresBackend:
             raise SessionDeletedError.naming(session_id)
         return {ids[place - 1]: seq for _, place, seq in rows if seq is not None}
 
-    async def remember(self, session_id: str, checkpoint: Checkpoint) -> None:
-        args = (*checkpoint_args(session_id, checkpoint), session_id)
+    async def remember(
+        self, session_id: str, checkpoint: Checkpoint, edition: object = None
+    ) -> None:
+        args = (*checkpoint_args(session_id, checkpoint), session_id, edition)
         with contextlib.suppress(StoreError):
             await self._database.attempt(_REMEMBER, self._database.uptime_seconds, *args)
 
@@ -280,6 +285,15 @@ class PostgresBackend:
 
     async def stage(self, session_id: str) -> PostgresStaging:
         return await PostgresStaging.begin(self._leases, session_id)
+
+    async def rewrite(self, session_id: str) -> PostgresRewrite | None:
+        if (old := await self.acquire(session_id)) is None:
+            return None
+        try:
+            return PostgresRewrite(self._leases, session_id, await stage_head(self._leases), old)
+        except StoreError:
+            await old.release(None)
+            raise
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         # A version of another type is nobody's.
@@ -305,7 +319,7 @@ class PostgresBackend:
 
 
 def _head(row: asyncpg.Record) -> SessionStat:
-    session_id, state, tip, size_bytes, held, seq, crc, idle, folded, _ = row
+    session_id, state, tip, size_bytes, held, seq, crc, idle, folded, *_ = row
     if state != "live":
         return SessionStat(0, None, held=False, deleted=True)
     if folded is None:

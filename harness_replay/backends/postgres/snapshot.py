@@ -86,7 +86,10 @@ class PostgresSnapshot:
         ahead, self._ahead = self._ahead.get(first), {}
         rows = await self._rows(first, last, ahead)
         if not rows or rows[0][0] != first:
-            await self._check_not_deleted()
+            present = await self.take(self._database, self._session_id)
+            if present._journal != self._journal and present.tip >= self.tip:  # It was rewritten.
+                self._journal = present._journal
+                return await self.read(first, last)
             raise _damage(self._session_id, first, "is missing")
         _, stored, lines = zip(*rows, strict=True)
         # A row that follows a hole fails this too: it is checked against the hole's seq.

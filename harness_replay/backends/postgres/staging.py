@@ -57,6 +57,11 @@ async def _check_vacant(database: Database, session_id: str) -> None:
             raise SessionExistsError.naming(session_id)
 
 
+async def stage_head(leases: Leases) -> Fence:
+    [head] = await leases.database.fetch(_BEGIN, new_holder(), leases.seconds)
+    return Fence(*head)
+
+
 class PostgresStaging:
     def __init__(self, leases: Leases, session_id: str, fence: Fence) -> None:
         self._leases = leases
@@ -68,8 +73,7 @@ class PostgresStaging:
     @classmethod
     async def begin(cls, leases: Leases, session_id: str) -> "PostgresStaging":
         await _check_vacant(leases.database, session_id)
-        [head] = await leases.database.fetch(_BEGIN, new_holder(), leases.seconds)
-        return cls(leases, session_id, Fence(*head))
+        return cls(leases, session_id, await stage_head(leases))
 
     async def append(self, entries: Sequence[Entry]) -> None:
         with self._unless_abandoned():

@@ -98,6 +98,7 @@ class _Messages(Dialect):
 
     def sent_back(self, response: Item) -> list[Item]:
         content = [b for b in response["content"] if b["type"] != "text" or b["text"].strip()]
+        content = [b for b in content if b.get("signature", "") is not None]  # Or it was redacted.
         while content and content[-1]["type"] in _THINKING:
             content.pop()
         return [{"role": "assistant", "content": content}] if content else []

@@ -4,8 +4,7 @@ from typing import Any
 
 import msgspec
 
-from harness_replay.integrations.list_diff import ListDiff
-from harness_replay.seam import Note
+from harness_replay.seam import ListDiff, Note
 
 # An item's place: the id of its note, or of the step that shows a reply, and its index there.
 Place = tuple[str, int]

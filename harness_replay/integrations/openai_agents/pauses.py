@@ -9,7 +9,6 @@ import anyio.to_thread
 from agents import Agent, RunState, Tool, ToolApprovalItem
 
 from harness_replay import GateResolved, ToolCallBlock
-from harness_replay.integrations.list_diff import ListDiff, apply_diff, diff_lists
 from harness_replay.integrations.openai_agents import arguments, items, version1
 from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.notes import (
@@ -24,10 +23,13 @@ from harness_replay.seam import (
     Conversation,
     GateFunction,
     HistoryEntry,
+    ListDiff,
     Outcome,
     Question,
+    apply_diff,
     ask_all,
     call_key,
+    diff_lists,
     refusal,
     remark,
     tool_call,

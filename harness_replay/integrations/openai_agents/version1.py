@@ -3,7 +3,6 @@
 from contextlib import aclosing
 
 from harness_replay import MessagesRetracted, ReplayDecodeError
-from harness_replay.integrations.list_diff import ListDiff
 from harness_replay.integrations.openai_agents.notes import (
     NOTES,
     ItemsNote,
@@ -11,7 +10,7 @@ from harness_replay.integrations.openai_agents.notes import (
     V1RemovedNote,
     V1StateNote,
 )
-from harness_replay.seam import Conversation, HistoryEntry, start_id
+from harness_replay.seam import Conversation, HistoryEntry, ListDiff, start_id
 
 
 async def removed_places(conversation: Conversation) -> set[Place]:

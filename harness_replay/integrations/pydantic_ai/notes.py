@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import msgspec
 from pydantic_ai import messages as ai
 
-from harness_replay.integrations.list_diff import ListDiff
 from harness_replay.integrations.pydantic_ai import messages
 from harness_replay.integrations.pydantic_ai.seal import Seal
-from harness_replay.seam import Note
+from harness_replay.seam import ListDiff, Note
 
 # The id and the key of each tool call of a response.
 Calls = list[tuple[str, str]]

@@ -5,7 +5,6 @@ import contextlib
 import msgspec
 
 from harness_replay import MessagesRetracted, ReplayDecodeError, StepDone, TurnStarted
-from harness_replay.integrations.list_diff import ListDiff
 from harness_replay.integrations.pydantic_ai.notes import (
     NOTES,
     MessagesNote,
@@ -14,7 +13,7 @@ from harness_replay.integrations.pydantic_ai.notes import (
     RewriteNote,
     StoredMessage,
 )
-from harness_replay.seam import Conversation, HistoryEntry, Note
+from harness_replay.seam import Conversation, HistoryEntry, ListDiff, Note
 
 
 class _Kind(msgspec.Struct):

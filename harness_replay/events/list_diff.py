@@ -5,6 +5,7 @@ ListDiff = list[str | tuple[int, int]]
 
 
 def diff_lists(old: list[str], new: list[str]) -> ListDiff:
+    """The new list as its own texts, and as ranges of the old list. `apply_diff` rebuilds it."""
     places = {text: place for place, text in reversed(list(enumerate(old)))}
     pieces: ListDiff = []
     for text in new:

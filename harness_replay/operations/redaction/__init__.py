@@ -1,0 +1,1 @@
+"""Replacing a text in all that is stored for a session."""
