@@ -72,7 +72,7 @@ class Frames:
         if seq is None:
             return b"data: %b\n\n" % event_json(event, None)
         known, frame = self._durable.get((session_id, seq), (None, b""))
-        if known is not event:  # After a redaction, another event has the same seq and id.
+        if known is not event and known != event:  # A redaction keeps the seq and the id.
             if self._bytes > _CACHE_BYTES:
                 self.clear()
             frame = b"id: %d\ndata: %b\n\n" % (seq, event_json(event, seq))
