@@ -9,6 +9,7 @@ from harness_replay.limits import MAX_ID_CHARS, MAX_SEQ
 
 Id = str | UUID
 
+RETIRED_PREFIX = "harness-replay deleted "
 _NIL = str(UUID(int=0))
 _CONTROL_OR_SURROGATE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -50,6 +51,11 @@ def checked_id(value: Id, what: str) -> str:
             f"{what} cannot be '.' or '..', or hold control characters or surrogates: {text!r}"
         )
     return text
+
+
+def retired_name(session_id: str) -> str:
+    """All that a store keeps of a deleted session's id. Part of the stored format."""
+    return hashlib.sha256(f"{RETIRED_PREFIX}{session_id}".encode()).hexdigest()
 
 
 def session_id_text(value: Id) -> str:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from harness_replay._ids import retired_name
 from harness_replay.backends.memory_index import MemoryChanges, MemoryDatabase
 from harness_replay.backends.paging import page_of_ids
 from harness_replay.backends.sqlite_index.index import SqliteIndex
@@ -126,7 +127,7 @@ class MemoryBackend:
 
     def __init__(self) -> None:
         self._journals: dict[str, _Journal] = {}
-        # When each was last written.
+        # By `retired_name`, when each was last written.
         self._deleted: dict[str, int] = {}
         self._touched: set[str] = set()
         self._index_database = MemoryDatabase()
@@ -139,7 +140,7 @@ class MemoryBackend:
         return journal
 
     def _journal(self, session_id: str) -> _Journal:
-        if session_id in self._deleted:
+        if self._deleted and retired_name(session_id) in self._deleted:
             raise SessionDeletedError.naming(session_id)
         return self._journals.get(session_id) or _Journal()
 
@@ -158,8 +159,12 @@ class MemoryBackend:
         written = {name: journal.written_at for name, journal in self._journals.items()}
         return page_of_ids(written, after=after, limit=limit, recent=recent)
 
-    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
+    async def retired_names(self, *, after: str | None, limit: int) -> list[str]:
         return page_of_ids(self._deleted, after=after, limit=limit, recent=False)
+
+    async def retire(self, names: Collection[str]) -> None:
+        for name in names:
+            self._deleted.setdefault(name, 0)
 
     async def unsettled_ids(self) -> list[str]:
         return sorted(
@@ -175,9 +180,9 @@ class MemoryBackend:
         self, session_ids: Collection[str], *, checkpoints: bool = False
     ) -> dict[str, SessionStat]:
         heads = {
-            name: SessionStat(0, None, False, True, written_at=self._deleted[name])
+            name: SessionStat(0, None, False, True, written_at=written_at)
             for name in session_ids
-            if name in self._deleted
+            if (written_at := self._deleted.get(retired_name(name))) is not None
         }
         for name in session_ids:
             if j := self._journals.get(name):
@@ -244,7 +249,7 @@ class MemoryBackend:
         if if_version not in (None, journal.tip):
             return False
         del self._journals[session_id]
-        self._deleted[session_id] = journal.written_at
+        self._deleted[retired_name(session_id)] = journal.written_at
         journal.on_change()
         if self._index_database.exists():
             await self._index_database.run(partial(self.index.drop, [session_id]))

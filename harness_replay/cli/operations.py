@@ -334,15 +334,30 @@ async def redact(store: str, session: str, text: str, wait: float, as_json: bool
 
 @click.command()
 @click.argument("store")
-@click.argument("sessions", nargs=-1, required=True, metavar="SESSION...")
+@click.argument("sessions", nargs=-1, metavar="SESSION...")
+@click.option("--owner", help="In place of SESSION: all of this owner's, ending running turns.")
 @json_option
 @run_async
-async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
+async def rm(store: str, sessions: tuple[str, ...], owner: str | None, as_json: bool) -> None:
     """Delete sessions and their blobs, for good. Their ids are never used again."""
+
+    def show(session_id: str, outcome: str = "deleted") -> None:
+        if as_json:
+            print_json({"session_id": session_id, "outcome": outcome})
+        else:
+            say(f"{outcome.replace('_', ' ')}  {session_id}")
+
+    if bool(sessions) == (owner is not None):
+        raise click.UsageError("Name either a SESSION or an --owner.")
     for session_id in sessions:
         session_id_text(session_id)
     failed: dict[str, HarnessError] = {}
     async with open_store(store, write=True) as harness:
+        if owner is not None:
+            report = await operations.delete_sessions(harness, owner=owner, on_session=show)
+            failed = report.failed
+            if not as_json:
+                say(f"deleted {len(report.deleted):,} session(s)")
         with progress_bar("Deleting", len(sessions)) as advance:
             for session_id in sessions:
                 try:
@@ -350,11 +365,7 @@ async def rm(store: str, sessions: tuple[str, ...], as_json: bool) -> None:
                 except (LeaseHeldError, SessionNotFoundError) as error:
                     failed[session_id] = error
                 else:
-                    outcome = "deleted" if deleted else "already_deleted"
-                    if as_json:
-                        print_json({"session_id": session_id, "outcome": outcome})
-                    else:
-                        say(f"{outcome.replace('_', ' ')}  {session_id}")
+                    show(session_id, "deleted" if deleted else "already_deleted")
                 advance(1)
     _report_failures(failed, "deleted", as_json=as_json)
 

@@ -285,8 +285,11 @@ class Backend(Reader, Protocol):
         Raises LeaseHeldError.
         """
 
-    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
-        """A page of the retired ids, by code point."""
+    async def retired_names(self, *, after: str | None, limit: int) -> list[str]:
+        """A sorted page of the `retired_name`s of the deleted sessions."""
+
+    async def retire(self, names: Collection[str]) -> None:
+        """Retire the ids that have these `retired_name`s. No session may have one of them."""
 
     async def sweep(self) -> None:
         """Free what killed stagings and deletes left behind."""

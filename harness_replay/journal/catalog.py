@@ -104,8 +104,8 @@ class Bookmarks:
         return None if head is None else Place(session_id, head.written_at)
 
 
-def deleted_pages(backend: Backend) -> IdPages:
-    return _pages(backend.deleted_ids, None, None)
+def retired_pages(backend: Backend) -> IdPages:
+    return _pages(backend.retired_names, None, None)
 
 
 async def stat_pages(reader: Reader) -> AsyncGenerator[dict[str, SessionStat], None]:

@@ -7,6 +7,7 @@ from harness_replay.operations.deleting import (
     delete_session,
     prune_sessions,
 )
+from harness_replay.operations.deleting_owner import DeleteReport, delete_sessions
 from harness_replay.operations.exporting import export_session
 from harness_replay.operations.forking import ForkResult, fork_session
 from harness_replay.operations.importing import import_session
@@ -16,6 +17,7 @@ from harness_replay.operations.salvaging import Hole, SalvageReport, salvage_ses
 __all__ = [
     "CopyReport",
     "CopyResult",
+    "DeleteReport",
     "ForkResult",
     "Hole",
     "PruneReport",
@@ -25,6 +27,7 @@ __all__ = [
     "copy_session",
     "copy_store",
     "delete_session",
+    "delete_sessions",
     "export_session",
     "fork_session",
     "import_session",

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from harness_replay import _tasks
-from harness_replay._ids import Id, session_id_text
+from harness_replay._ids import Id, retired_name, session_id_text
 from harness_replay.errors import (
     HarnessError,
     LeaseHeldError,
@@ -130,14 +130,12 @@ async def copy_store(
                 worker.cancel()
             await asyncio.wait(workers)
     if named is None:
-        async for ids in catalog.deleted_pages(reader):
-            for session_id in ids:
-                if not await _tasks.result_of(_tasks.start(_retire(backend, session_id))):
-                    report.failed[session_id] = SessionExistsError(
-                        f"session {session_id!r} is deleted in the source, but the target has it; "
-                        "delete it there too",
-                        session_id=session_id,
-                    )
+        for session_id in await _copy_retired_ids(reader, backend):
+            report.failed[session_id] = SessionExistsError(
+                f"session {session_id!r} is deleted in the source, but the target has it; "
+                "delete it there too",
+                session_id=session_id,
+            )
     meter.finish()
     return report
 
@@ -146,20 +144,31 @@ async def _is_deleted(reader: Backend, session_id: str) -> bool:
     return any(head.deleted for head in (await reader.heads([session_id])).values())
 
 
-async def _retire(backend: Backend, session_id: str) -> bool:
-    """By making an empty session and deleting it. False if the id has records: those stay."""
+async def _copy_retired_ids(source: Backend, target: Backend) -> list[str]:
+    """Gives the ids that have records in the target: those stay."""
+    if not await source.retired_names(after=None, limit=1):
+        return []
+    in_use = []
+    async for ids in catalog.session_pages(target):
+        for session_id, head in (await source.heads(ids)).items():
+            if head.deleted and not await _tasks.result_of(
+                _tasks.start(_delete_if_empty(target, session_id))
+            ):
+                in_use.append(session_id)
+    spared = set(map(retired_name, in_use))
+    async for names in catalog.retired_pages(source):
+        await _tasks.result_of(_tasks.start(target.retire(set(names) - spared)))
+    return in_use
+
+
+async def _delete_if_empty(backend: Backend, session_id: str) -> bool:
     try:
-        staging = await backend.stage(session_id)
-        try:
-            await staging.commit()
-        finally:
-            await staging.discard()
         head = await existing_head(backend, session_id)
-        is_empty = not (await backend.snapshot(session_id)).tip
+        is_empty = not (await whole_snapshot(backend, session_id)).tip
         return is_empty and await backend.delete(session_id, if_version=head.version)
     except SessionDeletedError:
         return True
-    except (SessionExistsError, LeaseHeldError):
+    except (ReplayError, LeaseHeldError):
         return False
 
 

@@ -1,6 +1,8 @@
 """Deleting sessions, by id or by age."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -20,7 +22,7 @@ from harness_replay.journal import catalog, damage
 from harness_replay.journal.backend import Backend, Reader, SessionStat
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.store import Journals
-from harness_replay.operations.arguments import check_callbacks, tell
+from harness_replay.operations.arguments import check_callbacks, check_wait, tell
 from harness_replay.operations.progress import Meter, Progress
 from harness_replay.operations.source import not_found, read_stored, whole_snapshot
 from harness_replay.session import listing
@@ -47,17 +49,41 @@ class PruneReport(msgspec.Struct, kw_only=True):
     size_bytes: int = 0
 
 
-async def delete_session(harness: Harness, session_id: Id) -> bool:
+async def delete_session(
+    harness: Harness,
+    session_id: Id,
+    *,
+    interrupt: bool = False,
+    wait: float = 0.0,
+    by: str | None = None,
+) -> bool:
     """Free a session's records and blobs, and retire its id. False if it was deleted already.
 
-    If this is cancelled, deleting goes on.
+    Raises `LeaseHeldError` if a writer still has the session after `wait` seconds. With
+    `interrupt`, its turns are ended meanwhile, in the name of `by`. If this is cancelled while
+    it waits, nothing is deleted; after that, deleting goes on.
     """
     session_id, backend = session_id_text(session_id), journals_of(harness).backend
+    check_wait(wait)
     head = (await backend.heads([session_id])).get(session_id)
     if head is None:
         raise not_found(session_id)
-    # Also where it is marked as deleted: a killed attempt may have left its records.
-    return await _delete(backend, session_id, None) and not head.deleted
+    pauses = _tasks.pauses(wait)
+    while True:
+        try:
+            # Also where it is marked as deleted: a killed attempt may have left its records.
+            return await _delete(backend, session_id, None) and not head.deleted
+        except LeaseHeldError:
+            if (pause := next(pauses, None)) is None:
+                raise
+        if interrupt:
+            with suppress(SessionDeletedError, ReplayError):  # Neither stops the next attempt.
+                await harness.interrupt(session_id, by=by)
+        await asyncio.sleep(pause)
+
+
+async def sweep(backend: Backend) -> None:
+    await _tasks.result_of(_tasks.start(backend.sweep()))
 
 
 async def prune_sessions(
@@ -81,7 +107,7 @@ async def prune_sessions(
     check_callbacks(progress, on_session)
     journals = journals_of(harness)
     if not dry_run:
-        await _tasks.result_of(_tasks.start(journals.backend.sweep()))
+        await sweep(journals.backend)
         return await _prune(journals, older_than, unfinished, on_session, progress)
     # Without a backend, a listing saves no checkpoints.
     reading = Journals(journals.reader, None, journals.registry, journals.limits, keep_unknown=True)

@@ -1,6 +1,5 @@
 """The routes that list, search, rename and delete sessions."""
 
-import asyncio
 import re
 from contextlib import aclosing
 from functools import partial
@@ -9,8 +8,6 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from harness_replay import _tasks
-from harness_replay.errors import LeaseHeldError
 from harness_replay.events.types import Gate
 from harness_replay.harness import finder_of, journals_of
 from harness_replay.journal.index import Place
@@ -152,12 +149,5 @@ async def rename(service: Service, request: Request) -> Response:
 async def delete(service: Service, request: Request) -> Response:
     session_id, harness = await service.session_for(request, "delete"), service.harness
     by = await service.access.who(request)
-    pauses = _tasks.pauses(_DELETE_SECONDS)
-    while True:
-        try:
-            return json_response({"deleted": await delete_session(harness, session_id)})
-        except LeaseHeldError:
-            if (pause := next(pauses, None)) is None:
-                raise
-        await harness.interrupt(session_id, by=by)
-        await asyncio.sleep(pause)
+    deleted = await delete_session(harness, session_id, interrupt=True, wait=_DELETE_SECONDS, by=by)
+    return json_response({"deleted": deleted})

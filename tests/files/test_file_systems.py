@@ -182,4 +182,4 @@ async def test_a_delete_that_died_on_a_full_disk_is_finished_by_prune(sample, co
     await sample.write(["secret"])
     sample.journal.rename(sample.root / "deleted/chat")
     await operations.prune_sessions(await connect(sample.root), older_than=timedelta(days=1))
-    assert list(files_under(sample.root).values()) == [b"chat"]
+    assert list(files_under(sample.root).values()) == [b""]

@@ -1,5 +1,6 @@
 """The file store's side of the backend seam."""
 
+import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,9 @@ async def open_files(path: str, *, read_only: bool) -> "FileBackend":
             layout.prepare(read_only=read_only)
         except OSError as error:
             raise StoreError(f"no store can be at {path!r}: {disk.explain(error)}") from error
+        if not read_only:
+            with contextlib.suppress(OSError):  # The next writer, or a prune, comes back to it.
+                deleting.hide_deleted_ids(layout)
         return layout
 
     threads = Threads()
@@ -226,8 +230,12 @@ class FileBackend:
         self.index.drop([files.session_id])
         return deleted
 
-    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
-        return await self._run(deleting.deleted_ids, self._layout, after, limit)
+    async def retired_names(self, *, after: str | None, limit: int) -> list[str]:
+        return await self._run(deleting.retired_names, self._layout, after, limit)
+
+    async def retire(self, names: Collection[str]) -> None:
+        for name in names:
+            await self._run(deleting.write_tombstone, self._layout, name)
 
     async def sweep(self) -> None:
         await self._run(deleting.sweep, self._layout)

@@ -29,7 +29,7 @@ _COARSE_TICK_NS = 2_000_000_000
 _MIN_CHECKS_TO_SAVE = 64
 _HEADER_BYTES = 2048
 
-_Fingerprints = dict[str, tuple[int, int, int, int]]
+_Fingerprint = tuple[int, int, int, int]
 
 
 def _stems(directory: str, suffix: str) -> set[str]:
@@ -71,6 +71,13 @@ def _written_at(path: str) -> int:
         return os.stat(path).st_mtime_ns
     except OSError:  # A link that leads nowhere, or to a place that is closed to us.
         return os.lstat(path).st_mtime_ns
+
+
+def _deleted_at(files: SessionFiles) -> int:
+    try:
+        return _written_at(files.readable_tombstone)
+    except FileNotFoundError:
+        return _written_at(files.tombstone)
 
 
 class Pages:
@@ -126,9 +133,10 @@ class IdleMarks:
     def __init__(self, layout: Layout, *, read_only: bool) -> None:
         self._layout = layout
         self._read_only = read_only
-        # By file name, the journal's fingerprint when its mark was found true. Saved for the next
-        # harness: no copy of a journal has the same fingerprint, so it can mislead none.
-        self._checked: _Fingerprints = {}
+        # The fingerprints of the journals whose marks were found true. Saved for the next harness:
+        # no copy of a journal has the same one, so it can mislead none. It names no session,
+        # because a deleted session's id must not stay behind.
+        self._checked: set[_Fingerprint] = set()
         self._path = f"{layout.cache}/checked-marks"
         self._unsaved = 0
 
@@ -138,22 +146,23 @@ class IdleMarks:
         marked: set[str] = set()
         with contextlib.suppress(PermissionError, NotADirectoryError):
             marked = names & _stems(layout.cache, IDLE_SUFFIX)
-        self._checked = self._checked or cache.load(self._path, _Fingerprints) or {}
-        self._checked = idle = self._check(sorted(marked)) if marked else {}
+        self._checked = self._checked or cache.load(self._path, set[_Fingerprint]) or set()
+        idle = self._check(sorted(marked)) if marked else {}
+        self._checked = set(idle.values())
         if self._unsaved >= max(_MIN_CHECKS_TO_SAVE, len(idle) // 16) and not self._read_only:
             self._unsaved = 0
-            cache.store(layout, self._path, idle)
+            cache.store(layout, self._path, self._checked)
         return sorted(_ids_by_name(layout, names - idle.keys()).values())
 
-    def _check(self, names: list[str]) -> _Fingerprints:
+    def _check(self, names: list[str]) -> dict[str, _Fingerprint]:
         """Costs one stat for each journal that has not changed since the last search."""
-        idle: _Fingerprints = {}
+        idle = {}
         with disk.opened(self._layout.sessions) as directory:
             for name in names:
                 try:
                     status = os.stat(name + JOURNAL_SUFFIX, dir_fd=directory)
                     seen = cache.fingerprint(status)
-                    if seen == self._checked.get(name):
+                    if seen in self._checked:
                         idle[name] = seen
                     elif self._mark_fits(name, status.st_size):
                         idle[name] = seen
@@ -185,7 +194,7 @@ def heads(
                 found[session_id] = _head(files, checkpoints, notes)
             if files.is_deleted:
                 found[session_id] = SessionStat(
-                    0, None, held=False, deleted=True, written_at=_written_at(files.tombstone)
+                    0, None, held=False, deleted=True, written_at=_deleted_at(files)
                 )
         except OSError as error:
             if error.errno in disk.PROCESS_IS_SHORT:

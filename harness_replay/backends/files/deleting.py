@@ -1,16 +1,17 @@
 """Deleting a session, on a full disk too. Blocking.
 
-A tombstone retires the id. It comes first, and the journal's bytes go last, so that a delete which
-was killed can be told from a finished one and run again.
+A tombstone, an empty file whose name is a hash, retires the id. It comes first, and the journal's
+bytes go last, so that a delete which was killed can be told from a finished one and run again.
 """
 
 import contextlib
 import os
 import shutil
 
+from harness_replay._ids import retired_name
 from harness_replay.backends.files import cache, disk, inbox
-from harness_replay.backends.files.catalog import id_in_header, version_of
-from harness_replay.backends.files.journal_file import BLOCK_BYTES
+from harness_replay.backends.files.catalog import id_of, version_of
+from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import (
     HASHED_MARK,
     JOURNAL_SUFFIX,
@@ -21,7 +22,7 @@ from harness_replay.backends.files.layout import (
 )
 from harness_replay.backends.files.staging import sweep_staging
 from harness_replay.backends.paging import page_of_ids
-from harness_replay.errors import LeaseHeldError
+from harness_replay.errors import LeaseHeldError, ReplayError
 from harness_replay.limits import MAX_ID_CHARS
 
 # How many caches of other sessions may go, to make room for a directory's next block.
@@ -54,17 +55,17 @@ def delete_session(files: SessionFiles, if_version: object) -> bool:
 
 def _retire(files: SessionFiles) -> None:
     try:
-        _write_tombstone(files)
+        write_tombstone(files.layout, retired_name(files.session_id))
     except OSError as error:
         if error.errno not in disk.NO_SPACE:
             raise
         _move_journal_to_tombstone(files)
 
 
-def _write_tombstone(files: SessionFiles) -> None:
-    layout = files.layout
-    layout.owner.make_directory(layout.deleted, durable=True)
-    layout.owner.replace_file(files.tombstone, files.session_id.encode(), durable=True)
+def write_tombstone(layout: Layout, name: str) -> None:
+    if not disk.exists(path := layout.tombstone(name)):
+        layout.owner.make_directory(layout.deleted, durable=True)
+        layout.owner.replace_file(path, b"", durable=True)
 
 
 def _move_journal_to_tombstone(files: SessionFiles) -> None:
@@ -93,40 +94,76 @@ def _free(files: SessionFiles) -> None:
     cache.forget(files)
     disk.remove(files.journal)
     disk.sync_directory(files.layout.sessions)
-    if _holds_a_journal(files):
+    _hide_id(files)
+
+
+def _hide_id(files: SessionFiles, *, durable: bool = True) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.replace(files.readable_tombstone, files.tombstone)
+    if (status := os.stat(files.tombstone)).st_size:
         with disk.opened(files.tombstone, os.O_RDWR) as fd:
-            # The header tells the id, in case the room that this makes is taken at once.
-            os.ftruncate(fd, os.pread(fd, BLOCK_BYTES, 0).find(b"\n") + 1)
-            disk.sync(fd)
-        with contextlib.suppress(OSError):
-            _write_tombstone(files)
+            os.ftruncate(fd, 0)
+            os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+            if durable:
+                disk.sync(fd)
 
 
-def _holds_a_journal(files: SessionFiles) -> bool:
-    return os.stat(files.tombstone).st_size != len(files.session_id.encode())
+def hide_deleted_ids(layout: Layout) -> None:
+    """The first release named a tombstone as it named the journal, and wrote the id into it."""
+    for files in _readable_tombstones(layout):
+        with contextlib.suppress(LeaseHeldError):
+            is_finished = os.path.getsize(files.readable_tombstone) == len(
+                files.session_id.encode()
+            )
+            if is_finished and not disk.exists(files.journal):
+                _hide_id(files, durable=False)  # What a power loss undoes is done again.
+            else:
+                delete_session(files, None)
 
 
 def sweep(layout: Layout) -> None:
     """Free what killed imports and deletes left behind."""
     sweep_staging(layout)
-    journals = set(disk.names_in(layout.sessions))
+    layout.remove_leftovers()
+    hide_deleted_ids(layout)
+    retired = set(_hashed_names(layout))
+    journals = (name.removesuffix(JOURNAL_SUFFIX) for name in disk.names_in(layout.sessions))
+    unfinished = [id_of(layout, name) for name in journals] if retired else []
+    unfinished += [_id_held_by(layout.tombstone(name)) for name in retired]
+    for session_id in unfinished:
+        if session_id is not None and retired_name(session_id) in retired:
+            with contextlib.suppress(LeaseHeldError):
+                delete_session(SessionFiles(layout, session_id), None)
+
+
+def retired_names(layout: Layout, after: str | None, limit: int) -> list[str]:
+    names = [retired_name(files.session_id) for files in _readable_tombstones(layout)]
+    names += _hashed_names(layout)
+    return page_of_ids(dict.fromkeys(names, 0), after=after, limit=limit, recent=False)
+
+
+def _hashed_names(layout: Layout) -> list[str]:
+    return [name[1:] for name in disk.names_in(layout.deleted) if name.startswith(HASHED_MARK)]
+
+
+def _readable_tombstones(layout: Layout) -> list[SessionFiles]:
+    found = []
     for name in disk.names_in(layout.deleted):
-        if session_id := _deleted_id(layout, name):
-            files = SessionFiles(layout, session_id)
-            if name + JOURNAL_SUFFIX in journals or _holds_a_journal(files):
-                with contextlib.suppress(LeaseHeldError):
-                    delete_session(files, None)
+        if not name.startswith(HASHED_MARK):
+            session_id = id_from_name(name) or _id_held_by(f"{layout.deleted}/{name}")
+            if session_id is not None and file_name(session_id) == name:
+                found.append(SessionFiles(layout, session_id))
+    return found
 
 
-def deleted_ids(layout: Layout, after: str | None, limit: int) -> list[str]:
-    ids = filter(None, (_deleted_id(layout, name) for name in disk.names_in(layout.deleted)))
-    return page_of_ids(dict.fromkeys(ids, 0), after=after, limit=limit, recent=False)
-
-
-def _deleted_id(layout: Layout, name: str) -> str | None:
-    if HASHED_MARK not in name:
-        return id_from_name(name)
-    path = f"{layout.deleted}/{name}"
-    with open(path, encoding="utf-8", errors="replace") as tombstone:
-        session_id = tombstone.read(MAX_ID_CHARS)
-    return session_id if file_name(session_id) == name else id_in_header(path, name)
+def _id_held_by(tombstone: str) -> str | None:
+    """It may be a journal that was moved there, or hold the id alone."""
+    with contextlib.suppress(FileNotFoundError):
+        if size := os.path.getsize(tombstone):
+            with disk.opened(tombstone) as fd:
+                file = JournalFile(fd, size)
+                with contextlib.suppress(ReplayError):
+                    if found := file.header(""):
+                        return found[0].session
+                return file.read(0, 4 * MAX_ID_CHARS).decode(errors="replace")
+    return None

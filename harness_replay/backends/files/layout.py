@@ -7,6 +7,7 @@ import re
 import time
 from urllib.parse import unquote
 
+from harness_replay._ids import retired_name
 from harness_replay.backends.files import disk
 from harness_replay.backends.files.owner import Owner
 from harness_replay.errors import SessionDeletedError, StoreError
@@ -66,6 +67,9 @@ class Layout:
             with contextlib.suppress(OSError):  # Now, since a full disk will have no room for it.
                 self.owner.make_directory(self.deleted, durable=False)
 
+    def tombstone(self, retired_name: str) -> str:
+        return f"{self.deleted}/{HASHED_MARK}{retired_name}"
+
     def remove_leftovers(self) -> None:
         """The temporary files of killed processes may hold a checkpoint, a prompt or an id."""
         for directory in (self.cache, self.inbox, self.deleted):
@@ -94,7 +98,8 @@ class SessionFiles:
         self.name = name = file_name(session_id)
         self.journal = f"{layout.sessions}/{name}{JOURNAL_SUFFIX}"
         self.blobs = f"{layout.blobs}/{name}"
-        self.tombstone = f"{layout.deleted}/{name}"
+        # What the first release left of a deleted session.
+        self.readable_tombstone = f"{layout.deleted}/{name}"
         self.idle_state = f"{layout.cache}/{name}{IDLE_SUFFIX}"
         self.open_state = f"{layout.cache}/{name}.open"
         self.active_mark = f"{layout.active}/{name}"
@@ -102,8 +107,13 @@ class SessionFiles:
         self.damage_note = f"{layout.cache}/{name}.damage"
 
     @property
+    def tombstone(self) -> str:
+        return self.layout.tombstone(retired_name(self.session_id))
+
+    @property
     def is_deleted(self) -> bool:
-        return disk.exists(self.tombstone)
+        # In this order, since the first may be renamed to the second at any moment.
+        return disk.exists(self.readable_tombstone) or disk.exists(self.tombstone)
 
     def refuse_if_deleted(self) -> None:
         if self.is_deleted:

@@ -116,7 +116,8 @@ class FileSnapshot:
         with contextlib.suppress(OSError), disk.opened(self._files.journal) as fd:
             wanted = min(self._wanted_bytes(first, last), _CACHED_PAGE_BYTES)
             page = CachedJournalFile(fd, self._tail.end).intact_lines(offset, wanted)
-            return page and self._followed(offset, page)
+            if lines.seq_at(page) == first:  # Not so once a redaction has moved the lines.
+                return self._followed(offset, page)
         return b""
 
     def _read(self, first: int, last: int) -> bytes:

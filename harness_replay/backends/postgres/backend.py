@@ -32,6 +32,14 @@ from harness_replay.backends.postgres.schema import (
 )
 from harness_replay.backends.postgres.snapshot import PostgresSnapshot
 from harness_replay.backends.postgres.staging import PostgresStaging, stage_head
+from harness_replay.backends.postgres.tombstones import (
+    HIDE_IDS,
+    RETIRE,
+    RETIRED_NAMES,
+    head_named,
+    is_free,
+    tombstone_of,
+)
 from harness_replay.errors import LeaseHeldError, SessionDeletedError, StoreError
 from harness_replay.journal.backend import BlobPointer, Checkpoint, SessionStat
 from harness_replay.journal.dialect import NATIVE
@@ -40,24 +48,24 @@ from harness_replay.limits import MAX_SEQ, Limits
 HEADS_PER_STATEMENT = 1000
 
 _HEADS = f"""
-SELECT s.id, s.state, s.tip, s.size_bytes, {HELD}, c.seq, c.crc, c.idle,
+SELECT wanted, s.state, s.tip, s.size_bytes, {HELD}, c.seq, c.crc, c.idle,
     CASE WHEN $3 THEN c.state END, s.journal, {WRITTEN_AT}
-FROM $schema.sessions s LEFT JOIN $schema.checkpoints c USING (journal) WHERE s.id = ANY($2::text[])
+FROM unnest($2::text[]) wanted
+    CROSS JOIN LATERAL (SELECT * FROM $schema.sessions WHERE {head_named("wanted")}) s
+    LEFT JOIN LATERAL (SELECT * FROM $schema.checkpoints WHERE journal = s.journal LIMIT 1) c
+        ON true
 """
 
 _IDS = """
 SELECT id FROM $schema.sessions WHERE id > $1 AND state = 'live' ORDER BY id LIMIT $2
 """
 
-_DELETED_IDS = """
-SELECT id FROM $schema.sessions WHERE id > $1 AND state <> 'live' ORDER BY id LIMIT $2
-"""
-
 # An index on written_at would cost every append. So a released session is found by listed_at,
 # a copy of it, and only those that have a holder are sorted.
-_RECENT_IDS = """
+_RECENT_IDS = f"""
 WITH start AS (
-    SELECT coalesce((SELECT written_at FROM $schema.sessions WHERE id = $1), 'infinity') AS at
+    SELECT coalesce(
+        (SELECT written_at FROM $schema.sessions WHERE {head_named("$1")}), 'infinity') AS at
 )
 SELECT id FROM (
     (SELECT id, written_at FROM $schema.sessions
@@ -83,7 +91,7 @@ _ACQUIRE = f"""
 INSERT INTO $schema.sessions AS s (id, state, holder, renewed_at, lease)
 SELECT $2::text, 'live', $3::bigint, clock_timestamp(), make_interval(secs => $4)
 WHERE NOT EXISTS (SELECT FROM $schema.sessions s WHERE id = $2 AND holder <> $3 AND {HELD})
-    AND {DURABLY}
+    AND {is_free("$2")} AND {DURABLY}
 ON CONFLICT (id) DO UPDATE
 SET epoch = s.epoch + (s.holder IS DISTINCT FROM $3)::integer, holder = $3,
     renewed_at = clock_timestamp(), lease = excluded.lease, idle = false, listed_at = NULL
@@ -98,12 +106,12 @@ SELECT data FROM $schema.blobs WHERE journal = {_JOURNAL} AND sha256 = $2 AND pa
 """
 
 # The suffixes are id keys without their journal.
-_FIND = """
+_FIND = f"""
 SELECT s.state, wanted.place,
     (SELECT seq FROM $schema.records
      WHERE id_key = int8send(s.journal) || decode(wanted.suffix, 'hex'))
-FROM $schema.sessions s, unnest($2::text[]) WITH ORDINALITY AS wanted(suffix, place)
-WHERE s.id = $1
+FROM (SELECT journal, state FROM $schema.sessions WHERE {head_named("$1")}) s,
+    unnest($2::text[]) WITH ORDINALITY AS wanted(suffix, place)
 """
 
 _REMEMBER = f"""
@@ -115,8 +123,10 @@ WITH head AS (
 ) {KEEP_CHECKPOINT}"""
 
 # The lock keeps a request from arriving after a delete has emptied the inbox.
-_POST = """
-WITH head AS (SELECT journal, state FROM $schema.sessions WHERE id = $1 FOR SHARE), posted AS (
+_POST = f"""
+WITH head AS (
+    SELECT journal, state FROM $schema.sessions WHERE {head_named("$1")} FOR SHARE
+), posted AS (
     INSERT INTO $schema.requests (journal, id, request)
     SELECT journal, $2, $3 FROM head WHERE state = 'live'
     ON CONFLICT (journal, id) DO UPDATE SET request = excluded.request
@@ -137,7 +147,7 @@ WHERE id = ANY($1::text[]) AND EXISTS (SELECT FROM $schema.requests WHERE journa
 _DELETE = f"""
 UPDATE $schema.sessions s SET state = CASE state WHEN 'live' THEN 'deleting' ELSE state END,
     holder = $3, renewed_at = NULL
-WHERE id = $2 AND {DURABLY}
+WHERE id IN ($2, {tombstone_of("$2")}) AND {DURABLY}
     AND (holder = $3 OR (state = 'live' AND tip = coalesce($4, tip) AND NOT {HELD}))
 RETURNING journal
 """
@@ -214,8 +224,11 @@ class PostgresBackend:
         rows = await self._database.fetch(statement, after or "", min(limit, MAX_SEQ))
         return [row[0] for row in rows]
 
-    async def deleted_ids(self, *, after: str | None, limit: int) -> list[str]:
-        return [row[0] for row in await self._database.fetch(_DELETED_IDS, after or "", limit)]
+    async def retired_names(self, *, after: str | None, limit: int) -> list[str]:
+        return [row[0] for row in await self._database.fetch(RETIRED_NAMES, after or "", limit)]
+
+    async def retire(self, names: Collection[str]) -> None:
+        await self._database.fetch(RETIRE, list(names))
 
     async def unsettled_ids(self) -> list[str]:
         return [row[0] for row in await self._database.fetch(_UNSETTLED_IDS)]
@@ -247,8 +260,10 @@ class PostgresBackend:
                 raise snapshot.fault
             if snapshot.tip:
                 await snapshot.read(snapshot.tip, snapshot.tip)
-        except Exception:
+        except Exception as error:
             await lease.release(None)
+            if isinstance(error, SessionDeletedError):  # Just now, so this head is a second one.
+                await self.delete(session_id)
             raise
         return lease
 
@@ -311,6 +326,7 @@ class PostgresBackend:
 
     async def sweep(self) -> None:
         await collect_garbage(self._database)
+        await self._database.script(HIDE_IDS)
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         snapshot = await self.snapshot(session_id)

@@ -3,6 +3,7 @@
 from harness_replay.backends.postgres.database import Database
 from harness_replay.backends.postgres.index import drop_entries
 from harness_replay.backends.postgres.lease import HELD
+from harness_replay.backends.postgres.tombstones import is_free, tombstone_of
 from harness_replay.limits import MAX_SEQ
 
 RECORDS_PER_STATEMENT = 5000
@@ -44,12 +45,15 @@ WITH doomed AS (
 SELECT part FROM doomed
 """
 
-# A head with an id stays as its tombstone.
-_FINISH = """
+# A head with an id stays as its tombstone, unless the id has one.
+_FINISH = f"""
 WITH checkpoint AS (DELETE FROM $schema.checkpoints WHERE journal = $1),
     inbox AS (DELETE FROM $schema.requests WHERE journal = $1),
-    nameless AS (DELETE FROM $schema.sessions WHERE journal = $1 AND id IS NULL)
-UPDATE $schema.sessions SET state = 'deleted' WHERE journal = $1 AND id IS NOT NULL
+    needless AS (
+        DELETE FROM $schema.sessions s
+        WHERE journal = $1 AND state = 'deleting' AND (id IS NULL OR NOT {is_free("s.id")}))
+UPDATE $schema.sessions s SET state = 'deleted', id = {tombstone_of("s.id")}
+WHERE journal = $1 AND state = 'deleting' AND id IS NOT NULL AND {is_free("s.id")}
 """
 
 

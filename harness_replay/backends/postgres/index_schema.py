@@ -14,6 +14,7 @@ import asyncpg
 from harness_replay._tasks import log
 from harness_replay.backends.postgres.database import Database, DatabaseError
 from harness_replay.backends.postgres.schema import creation_lock
+from harness_replay.backends.postgres.tombstones import HIDE_IDS
 
 TABLES = ("index_entries", "index_labels", "index_passages")
 # While the migration waits for `sessions`, appends wait behind it.
@@ -56,6 +57,7 @@ ALTER TABLE $schema.sessions
     ADD COLUMN IF NOT EXISTS text_mark timestamptz;
 DROP TABLE IF EXISTS {", ".join(f"$schema.{table}" for table in TABLES)};
 {_CLEAR_MARKS};
+{HIDE_IDS};
 CREATE INDEX IF NOT EXISTS sessions_labels_due ON $schema.sessions (id)
     WHERE {is_unmarked("labels_mark")};
 CREATE INDEX IF NOT EXISTS sessions_text_due ON $schema.sessions (id)

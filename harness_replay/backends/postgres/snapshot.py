@@ -6,17 +6,18 @@ from collections.abc import AsyncIterator
 from harness_replay import _tasks
 from harness_replay.backends.postgres.database import Database, DatabaseError, Rows
 from harness_replay.backends.postgres.schema import checksums
+from harness_replay.backends.postgres.tombstones import head_named
 from harness_replay.errors import ReplayError, ReplayReadError, SessionDeletedError
 from harness_replay.journal.backend import PAGE_BYTES
 from harness_replay.limits import MAX_SEQ
 
 MAX_PAGE_ROWS = 4096
 
-_HEAD = """
+_HEAD = f"""
 SELECT journal, state, tip, size_bytes,
     coalesce((SELECT seq FROM $schema.records r WHERE r.journal = s.journal
               ORDER BY seq DESC LIMIT 1), 0)
-FROM $schema.sessions s WHERE id = $1
+FROM $schema.sessions s WHERE {head_named("$1")}
 """
 
 # octet_length does not fetch a value that is stored out of line, so rows past the page are cheap.

@@ -10,6 +10,7 @@ from harness_replay.backends.postgres.appends import Fence
 from harness_replay.backends.postgres.database import DURABLY, Database, DatabaseError
 from harness_replay.backends.postgres.garbage import collect_garbage
 from harness_replay.backends.postgres.lease import HELD, Leases, PostgresLease, new_holder
+from harness_replay.backends.postgres.tombstones import head_named, is_free
 from harness_replay.errors import (
     LeaseLostError,
     SessionDeletedError,
@@ -22,7 +23,7 @@ from harness_replay.journal.backend import Entry
 _VACANT = f"""(s.tip = 0 AND NOT {HELD}
     AND NOT EXISTS (SELECT FROM $schema.records r WHERE r.journal = s.journal))"""
 
-_OCCUPANT = f"SELECT state, {_VACANT} FROM $schema.sessions s WHERE id = $2"
+_OCCUPANT = f"SELECT state, {_VACANT} FROM $schema.sessions s WHERE {head_named('$2')}"
 
 _EVICT_VACANT = f"""
 UPDATE $schema.sessions s SET id = NULL, state = 'deleting', holder = NULL, renewed_at = NULL
@@ -38,7 +39,7 @@ RETURNING journal, holder, epoch, tip
 _COMMIT = f"""
 UPDATE $schema.sessions
 SET id = $2, state = 'live', holder = NULL, renewed_at = NULL, listed_at = written_at
-WHERE journal = $1 AND state = 'staged' AND {DURABLY} RETURNING journal
+WHERE journal = $1 AND state = 'staged' AND {is_free("$2")} AND {DURABLY} RETURNING journal
 """
 
 _IS_NAMED = "SELECT FROM $schema.sessions WHERE journal = $1 AND id = $2"
@@ -101,6 +102,7 @@ class PostgresStaging:
             await _check_vacant(self._database, session_id)
             raise SessionExistsError.naming(session_id)
         if not named:
+            await _check_vacant(self._database, session_id)
             raise self._abandoned()
 
     async def discard(self) -> None:
