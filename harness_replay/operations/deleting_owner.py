@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import msgspec
 
-from harness_replay._ids import Id, checked_id
+from harness_replay._ids import Id, id_text
 from harness_replay.errors import HarnessError, LeaseHeldError
 from harness_replay.harness import Harness, finder_of, journals_of
 from harness_replay.operations.arguments import check_callbacks, check_wait, tell
@@ -33,7 +33,7 @@ async def delete_sessions(
     outage is raised. `on_session` gets the id of each deleted session. If this is cancelled or
     killed, each session is whole or deleted; run it again.
     """
-    owner = checked_id(owner, "owner")  # As a filter, no owner would mean every session.
+    owner = id_text(owner, "owner")  # As a filter, no owner would mean every session.
     check_wait(wait)
     check_callbacks(None, on_session)
     filters, report = Filters.checked(owner=owner), DeleteReport()

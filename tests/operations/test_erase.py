@@ -49,9 +49,9 @@ async def test_a_session_that_stays_open_is_reported(memory):
     await memory.session("held")
     report = await operations.delete_sessions(memory, owner=ADA, wait=0.01)
     assert report.deleted == ["idle"] and isinstance(report.failed["held"], hr.LeaseHeldError)
-    for nobody in (None, ""):
-        with pytest.raises((TypeError, ValueError)):
-            await operations.delete_sessions(memory, owner=nobody)
+    with pytest.raises(TypeError):
+        await operations.delete_sessions(memory, owner=None)
+    assert (await operations.delete_sessions(memory, owner="")).deleted == []
     assert await ids_in(memory) == ["held", "unowned"]
 
 
