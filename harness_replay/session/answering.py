@@ -1,5 +1,6 @@
 """A person's answer, and whether a gate can take it. No I/O."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -134,6 +135,10 @@ def _kinds_differ(asked: object, value: object) -> bool:
 def _as_json(arguments: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(arguments, Mapping):
         raise TypeError(f"arguments must be a dict, not {type(arguments).__name__}")
+    for name, value in arguments.items():
+        # JSON would make it null, and the call would be approved with None.
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InvalidAnswerError(f"the argument {name!r} is {value}; give a finite number")
     try:
         return msgspec.json.decode(to_json(arguments), type=dict[str, Any])
     except CODEC_ERRORS as error:

@@ -8,7 +8,7 @@ import msgspec
 
 from harness_replay import _tasks
 from harness_replay._ids import new_id
-from harness_replay.errors import HarnessError, LeaseHeldError
+from harness_replay.errors import HarnessError, LeaseHeldError, is_transient
 from harness_replay.events.base import Event
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import CODEC_ERRORS
@@ -31,7 +31,11 @@ class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
     by: str | None
 
 
-Request = Answer | Interrupt | Send | Update
+class AskAgain(msgspec.Struct, frozen=True, tag="ask again"):
+    name: str
+
+
+Request = Answer | AskAgain | Interrupt | Send | Update
 
 _request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request | AnswerWithTerms)
 
@@ -51,6 +55,8 @@ async def apply(control: Controller, request: Request) -> None:
         await apply_answer(control, request)
     elif isinstance(request, Send):
         await control.in_order(lambda: decide_send(control, request))
+    elif isinstance(request, AskAgain):
+        await control.in_order(lambda: gates.ask_again(control, request.name))
     elif isinstance(request, Update):
         await control.in_order(lambda: updates.decide_update(control, request))
     else:
@@ -115,9 +121,12 @@ class Inbox:
                 self._wanted = False
                 backend = control.journals.backend
                 for request_id, request in (await backend.inbox(control.session_id)).items():
-                    # A refusal is no failure: the sender reads the verdict from the journal.
-                    with contextlib.suppress(HarnessError, *CODEC_ERRORS):
+                    try:
                         await apply(control, _request_decoder.decode(request))
+                    except (HarnessError, *CODEC_ERRORS) as error:
+                        # A refusal is no failure: the sender reads the verdict from the journal.
+                        if is_transient(error):
+                            raise
                     control.check_open()
                     await backend.withdraw(control.session_id, request_id)
 
@@ -168,6 +177,8 @@ class Courier:
     async def _is_pending(self, session_id: str, request: Request, state: SessionState) -> bool:
         if isinstance(request, Answer):
             return request.gate_id in state.gates
+        if isinstance(request, AskAgain):
+            return request.name in state.always_allowed
         if isinstance(request, Update):
             return await updates.is_pending(self._journals, session_id, request, state)
         if isinstance(request, Send):

@@ -49,6 +49,7 @@ class KeyedWork(Generic[T]):
                 return earlier
             if earlier is not None and self.policy == "at most once":
                 raise earlier
+            self.run.stop_if_pausing()
             if self.run.in_flight.should_stop_before(self):
                 await self.park()
             self.run.check_running()

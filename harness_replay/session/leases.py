@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from harness_replay import _tasks
 from harness_replay.errors import (
@@ -42,6 +43,7 @@ class Leases:
         self._courier = Courier(journals, self.router, self._apply_here)
         self._current: dict[str, Session] = {}
         self._unclosed: set[Session] = set()
+        self._sending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._opening = 0
         self._opened = _tasks.Doorbell()
         self._closing = False
@@ -55,12 +57,20 @@ class Leases:
         return session
 
     async def send(self, session_id: str, send: queue.Send) -> None:
+        """One at a time, so that a burst keeps its order and cannot pass the queue's limit."""
         journals = self._journals
+        async with self._sending.setdefault(session_id, asyncio.Lock()):
+            state = await self._state_to_change(session_id)
+            if not await queue.is_stored(journals, session_id, send):
+                queue.check_room(journals, session_id, state)
+                await self._courier.deliver(session_id, state, send)
+                await queue.is_stored(journals, session_id, send)  # Another may have had the id.
+
+    async def ask_again(self, session_id: str, name: str) -> bool:
         state = await self._state_to_change(session_id)
-        if not await queue.is_stored(journals, session_id, send):
-            queue.check_room(journals, session_id, state)
-            await self._courier.deliver(session_id, state, send)
-            await queue.is_stored(journals, session_id, send)  # Another may have had the id.
+        if is_allowed := name in state.always_allowed:
+            await self._courier.deliver(session_id, state, inbox.AskAgain(name))
+        return is_allowed
 
     async def update(self, session_id: str, update: updates.Update) -> None:
         state = await self._state_to_change(session_id)

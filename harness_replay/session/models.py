@@ -1,5 +1,6 @@
 """A model call as keyed work: its reply is the step with its key, and a note records the call."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,7 +10,6 @@ import msgspec
 from harness_replay.errors import IdempotencyCollisionError
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event, now
-from harness_replay.events.history import copied
 from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, ModelReply
 from harness_replay.session import keys
@@ -19,6 +19,8 @@ from harness_replay.session.requests import StoredRequest
 from harness_replay.session.run import TurnRun
 from harness_replay.session.starts import stamped
 from harness_replay.session.steps import OpenStep
+
+_NO_REPLY = Message("assistant", [])
 
 
 class ModelWork(KeyedWork[Message]):
@@ -44,7 +46,8 @@ class ModelWork(KeyedWork[Message]):
                 "give this call a new key",
                 session_id=self.run.control.session_id,
             )
-        return Finished(copied(step.messages[0]) if step.messages else Message("assistant", []))
+        reply = step.messages[0] if step.messages else _NO_REPLY
+        return Finished(copy.deepcopy(reply))
 
     async def _store_start(self) -> None:
         """Nothing is stored: a call that leaves no trace is simply made again."""
@@ -87,7 +90,7 @@ class ModelWork(KeyedWork[Message]):
         async def decide() -> None:
             run.check_not_stopped()
             note = self._note(step, model=result.model, usage=result.usage)
-            shown = [result.message] if result.message.blocks else []
+            shown = [] if result.message == _NO_REPLY else [result.message]
             reply = run.steps.reply(step, shown, self.key)
             stored = run.control.commit([reply, note, *self._more()])
             self._end(failed=False)

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+from harness_replay._tasks import Doorbell
+
 
 class Work(Protocol):
     """A model call or a tool call."""
@@ -48,6 +50,7 @@ class WorkInFlight:
         # Text has been streamed since a wait began, so some other task is at work.
         self._streaming = False
         self._draining = False
+        self._ended = Doorbell()
 
     def __bool__(self) -> bool:
         return bool(self._working)
@@ -58,7 +61,13 @@ class WorkInFlight:
     def end(self, work: Work) -> None:
         self._working.discard(work)
         self._parked.discard(work)
+        self._ended.ring()
         self._pause_if_still()
+
+    async def side_effects_ended(self) -> None:
+        """Wait until no tool runs that could not be called again."""
+        while not self._can_be_repeated(self._working):
+            await self._ended.wait()
 
     def park(self, work: Work) -> None:
         self._parked.add(work)

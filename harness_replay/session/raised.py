@@ -23,9 +23,16 @@ class Raised(msgspec.Struct, omit_defaults=True):
     attributes: dict[str, Any] = {}
 
 
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # A fault in its `__str__` must not keep a tool or a turn from ending.
+        return "(its text cannot be made)"
+
+
 def describe(error: BaseException) -> str:
     """An exception's class and its text."""
-    return without_keys(f"{type(error).__name__}: {error}")[:_MAX_ERROR_CHARS]
+    return without_keys(f"{type(error).__name__}: {_text_of(error)}")[:_MAX_ERROR_CHARS]
 
 
 def details_of(error: Exception) -> Raised:
@@ -35,7 +42,7 @@ def details_of(error: Exception) -> Raised:
         for name, value in vars(error).items()
         if _is_plain(value) and not name.startswith("_")
     ]
-    has_args = error.args != (str(error),) if all(map(_is_plain, error.args)) else False
+    has_args = error.args != (_text_of(error),) if all(map(_is_plain, error.args)) else False
     args = list(error.args[:_MAX_DETAILS]) if has_args else None
     details = Raised(type(error).__module__, args, dict(attributes[:_MAX_DETAILS]))
     return msgspec.json.decode(without_credentials(to_json(details)), type=Raised)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -94,6 +95,11 @@ class TurnRun:
         self.check_not_stopped()
         self.control.check_open()
 
+    def stop_if_pausing(self) -> None:
+        """A pause is no end, so clean-up code that it sets off may begin no work and no wait."""
+        if self.root.pausing:
+            raise asyncio.CancelledError
+
     def lock_of(self, record_id: str) -> asyncio.Lock:
         """Two tasks that use one key take turns, so the second finds what the first stored."""
         return self._key_locks.setdefault(record_id, asyncio.Lock())
@@ -170,6 +176,7 @@ class TurnRun:
         )
 
     async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
+        self.stop_if_pausing()
         record = self.records.with_free_id(record)
         if (tool := tool_var.get()) is not None:
             tool.inner[record.gate.id] = None
@@ -202,7 +209,7 @@ class TurnRun:
                 self.check_running()
                 await control.gates_changed.wait()
         self.check_running()
-        if (answer := self.records.answer_to(gate.id)) is None:
+        if (answer := self._own_answer_to(gate)) is None:
             raise GateNotOpenError(
                 f"gate {gate.id!r} was closed by a published event; close gates with answer()",
                 session_id=control.session_id,
@@ -211,6 +218,10 @@ class TurnRun:
         self.records.answers_read.add(gate.id)
         control.unseen_gates.discard(gate.id)
         return answer
+
+    def _own_answer_to(self, gate: ev.Gate) -> ev.GateResolved | None:
+        """A copy: code may add to its arguments, and readers and the model share the original."""
+        return copy.deepcopy(self.records.answer_to(gate.id))
 
     async def _begin(self, start: Callable[[], Awaitable[starts.Start]]) -> None:
         control = self.control
@@ -231,7 +242,7 @@ class TurnRun:
         self.steps, self._refusal = Steps(control, self.records, self.place), None
         control.runs[turn_id] = self
         for key, record in self.gates.items():
-            if answer := self.records.answer_to(record.gate.id):
+            if answer := self._own_answer_to(record.gate):
                 self.answers[key] = answer
         for member in control.state.family(turn_id):
             control.unseen_gates.difference_update(member.gate_ids)

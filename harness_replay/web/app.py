@@ -16,6 +16,7 @@ from harness_replay import _tasks
 from harness_replay._ids import check_type
 from harness_replay._tasks import Opening
 from harness_replay.harness import Harness
+from harness_replay.session.origins import checked_agent
 from harness_replay.web import ag_ui, chat, finding, routes
 from harness_replay.web.access import Access, Authorize, Identify
 from harness_replay.web.conversation import media
@@ -220,6 +221,7 @@ def create_app(
     With `resumable`, a crash or a shutdown only pauses a turn. With `when_busy="queue"`, a prompt
     waits for the turn before it. `await context(request)` gives a new turn its `context`. The app
     is a `Worker` whose name is `agent_name`; `drain_seconds` is 30 if it is resumable, and else 0.
+    With `when_busy="queue"` and no `agent`, it leaves every prompt to workers of that name.
 
     `await owner(request)` says whose sessions a request lists and searches, or None for everyone's.
     A session's first message gives it a title, and that owner, or else its sender. `renaming` and
@@ -246,7 +248,7 @@ def create_app(
         raise TypeError("context must be an async function of one request")
     if drain_seconds is None:
         drain_seconds = DRAIN_SECONDS if resumable else 0
-    limits, running = limits or WebLimits(), None
+    limits, settings, running = limits or WebLimits(), None, None
     if agent is not None:
         settings = checked_settings(
             agent,
@@ -258,6 +260,7 @@ def create_app(
             max_turns=limits.running_turns,
             poll_seconds=limits.resume_seconds,
         )
-        running = Running(settings, when_busy == "queue", context)
+    if agent is not None or when_busy == "queue":
+        running = Running(settings, checked_agent(agent_name), when_busy == "queue", context)
     changes = [route for route, on in ((_RENAME_ROUTE, renaming), (_DELETE_ROUTE, deleting)) if on]
     return App(harness, access, running, limits, viewer, changes, bool(inspect))

@@ -1,4 +1,4 @@
-"""Turns that requests start. They run in the background, on the app's own worker."""
+"""Turns that requests start. They run in the background, on the app's own worker or others."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from harness_replay.events.open_turns import OpenTurn, OpenTurns
 from harness_replay.harness import Harness, journals_of, leases_of
 from harness_replay.journal.records import EventRecord
 from harness_replay.journal.state import load_state
-from harness_replay.session import keys
+from harness_replay.session import keys, queue, starts
 from harness_replay.session.origins import Beginning as Started
 from harness_replay.session.origins import find_beginning
 from harness_replay.session.session import Session, controller_of
@@ -45,7 +45,9 @@ _LEASE_TRY_SECONDS = 0.1
 class Running(NamedTuple):
     """How an app runs its agent."""
 
-    settings: Settings
+    # None if it only queues prompts, for workers in other processes.
+    settings: Settings | None
+    agent_name: str | None
     queues: bool
     context: Context | None
 
@@ -58,7 +60,7 @@ class NewTurn(NamedTuple):
     interrupt: bool = False
     by: str | None = None
     context: Mapping[str, Any] | None = None
-    # Called under the lease; gives events to store with the start. Such a turn is never queued.
+    # Called under the lease; gives events to store with the start. Such a turn waits for none.
     events: Callable[[], Awaitable[Sequence[Event]]] | None = None
     # Who owns the session if this is its first message. Without one, the sender does.
     owner: str | None = None
@@ -88,8 +90,8 @@ class Runs:
         self.queues = running.queues
         self._harness = harness
         self._context = running.context
-        self._settings = running.settings
-        self._crew = Crew(harness, running.settings)
+        self._agent_name = running.agent_name
+        self._crew = running.settings and Crew(harness, running.settings)
         self._waking: set[asyncio.Task[None]] = set()
 
     async def context_of(self, request: Request) -> Mapping[str, Any] | None:
@@ -110,34 +112,40 @@ class Runs:
     def wake(self, session_id: str) -> None:
         """After an answer. The turn had been let in before, so it goes on even at the limit."""
 
-        async def resume() -> None:
+        async def resume(crew: Crew) -> None:
             with contextlib.suppress(HarnessError):  # The worker comes to it in its own time.
                 if await self._harness.resumable_turns(session_id):
-                    await self._crew.take_at_once(session_id)
+                    await crew.take_at_once(session_id)
 
-        if not self._crew.closed:
-            self._waking.add(task := _tasks.background(resume()))
+        if self._crew is not None and not self._crew.closed:
+            self._waking.add(task := _tasks.background(resume(self._crew)))
             task.add_done_callback(self._waking.discard)
 
     async def aclose(self) -> None:
         """A turn that is resumable or has opened a gate is paused; any other ends as cancelled."""
         for task in self._waking:
             task.cancel()
-        await self._crew.aclose()
+        if self._crew is not None:
+            await self._crew.aclose()
+
+    def _may_wait(self, new: NewTurn) -> bool:
+        return self.queues and new.events is None
 
     async def _start_or_queue(self, new: NewTurn) -> bool:
-        may_wait = self.queues and new.events is None
-        has_room = await self._crew.make_room()
-        if self._crew.closed:
+        crew, may_wait = self._crew, self._may_wait(new)
+        if crew is None and not may_wait:
+            return await self._queue_with_events(new)
+        has_room = crew is not None and await crew.make_room()
+        if crew is not None and crew.closed:
             raise shutting_down()
-        if has_room:
+        if crew is not None and has_room:
             try:
-                return await self._start_here(new)
+                return await self._start_here(crew, new)
             except (TurnInProgressError, TurnPausedError, LeaseHeldError):
                 if not may_wait:
                     raise
-        elif not may_wait:
-            message = f"this worker runs its limit of {self._settings.max_turns} turns"
+        elif crew is not None and not may_wait:
+            message = f"this worker runs its limit of {crew.settings.max_turns} turns"
             raise Refusal(503, "TooManyTurns", f"{message}; try again")
         elif new.interrupt:
             await self._clear(await load_state(journals_of(self._harness), new.session_id), new)
@@ -148,14 +156,35 @@ class Runs:
             turn_id=new.turn_id,
             by=new.by,
             context=new.context,
-            agent=self._settings.chooser.name,
+            agent=self._agent_name,
         )
         return True
 
-    async def _start_here(self, new: NewTurn) -> bool:
+    async def _queue_with_events(self, new: NewTurn) -> bool:
+        """At the head of an empty queue, so that no other turn comes between it and its events."""
+        journals = journals_of(self._harness)
+        send = queue.prompt(
+            journals,
+            new.session_id,
+            new.turn_id,
+            new.message,
+            new.by,
+            new.context,
+            self._agent_name,
+        )
+        if (session := await self._lease_for(new)) is None:
+            return False
+        async with session:
+            events = () if new.events is None else await new.events()
+            await session.publish(
+                *send.events(), *starts.stamped(events, ev.MAIN_LOOP, new.turn_id)
+            )
+        return True
+
+    async def _start_here(self, crew: Crew, new: NewTurn) -> bool:
         begun: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         begun.add_done_callback(_tasks.ignore_outcome)
-        run = self._crew.hire(new.session_id, partial(self._run, new, begun))
+        run = crew.hire(new.session_id, partial(self._run, new, crew.settings.resumable, begun))
         run.add_done_callback(lambda _: _refuse_if_pending(begun))
         return await _tasks.result_of(begun)
 
@@ -169,7 +198,9 @@ class Runs:
             )
         return known
 
-    async def _run(self, new: NewTurn, begun: asyncio.Future[bool], job: Job) -> None:
+    async def _run(
+        self, new: NewTurn, resumable: bool, begun: asyncio.Future[bool], job: Job
+    ) -> None:
         try:
             if (session := await self._lease_for(new)) is None:
                 begun.set_result(False)
@@ -181,10 +212,10 @@ class Runs:
                     new.message,
                     turn_id=new.turn_id,
                     events=[*opening, *(() if new.events is None else await new.events())],
-                    resumable=self._settings.resumable,
+                    resumable=resumable,
                     by=new.by,
                     context=new.context,
-                    agent=self._settings.chooser.name,
+                    agent=self._agent_name,
                 )
                 await job.drive(turn, lambda: begun.set_result(True))
         except TurnExistsError:
@@ -198,7 +229,7 @@ class Runs:
         """None if a twin of this request has started the turn meanwhile."""
         harness, session_id = self._harness, new.session_id
         # A prompt that can be queued need not wait for the lease.
-        patient = new.interrupt or not self.queues
+        patient = new.interrupt or not self._may_wait(new)
         deadline = time.monotonic() + patient * _LEASE_SECONDS
         while True:
             session = None

@@ -48,7 +48,10 @@ class Service:
 
     def required_runs(self) -> Runs:
         if self.runs is None:
-            message = "this server starts no turns; pass agent= to create_app"
+            message = (
+                "this server starts no turns; pass agent= to create_app, or when_busy='queue' "
+                "if workers in other processes run them"
+            )
             raise Refusal(501, "NoAgent", message)
         return self.runs
 

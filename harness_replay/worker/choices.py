@@ -40,7 +40,9 @@ class Chooser:
     def choose(self, session_id: str, state: OpenTurns, at: datetime) -> Choice | None:
         """For a session in which no code runs. None if nothing in it is for this worker."""
         ours = [turn for turn in state.roots() if self._is_ours(session_id, turn)]
-        if not all(turn.paused for turn in ours):
+        # Another agent's dead turn may have no worker left, and would hold our prompts up for ever.
+        has_prompts = any(self._is_ours(session_id, queued) for queued in state.queue.values())
+        if not all(turn.paused for turn in (state.roots() if has_prompts else ours)):
             return Choice("recover")
         choices = [self._for_paused(state, turn, at) for turn in ours if not turn.is_forked]
         if (queued := state.next_in_queue()) and self._is_ours(session_id, queued):
@@ -67,5 +69,7 @@ class Chooser:
         delay = (turn.resumed_at + timedelta(seconds=backoff) - at).total_seconds()
         # Another machine's clock may be far ahead.
         delay = delay if 0 < delay <= 2 * backoff else 0.0
-        often = turn.attempts >= min(_CRASHES_TO_SUSPECT, self.max_attempts - 1)
-        return Choice("resume", turn.id, delay, often and turn.pause_reason == "crashed")
+        crashes = turn.attempts >= _CRASHES_TO_SUSPECT and turn.pause_reason == "crashed"
+        # A turn can also end its process tidily, as with `sys.exit`, which looks like a shutdown.
+        is_last = turn.attempts >= self.max_attempts - 1
+        return Choice("resume", turn.id, delay, crashes or is_last)

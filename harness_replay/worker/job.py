@@ -1,6 +1,7 @@
 """A worker's hold on one session: running its turns, one after another."""
 
 import asyncio
+import contextlib
 import traceback
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -32,6 +33,8 @@ Agent = Callable[[Turn], Awaitable[object]]
 GAVE_UP = "TooManyAttemptsError"
 # For a queued prompt that the disk fails to give. It has no attempts yet that could be counted.
 _TRIES_TO_START = 3
+# How long a session is kept open for tools that have outlived their turn.
+_STRAGGLER_SECONDS = 30.0
 
 
 class Job:
@@ -96,6 +99,7 @@ class Job:
         finally:
             self._agent_task = None
             task.cancel()
+        await _wait_for_stragglers(run_of(turn))
         if not task.cancelled():
             task.result()
 
@@ -129,6 +133,14 @@ class Job:
                 log.error("session %r: %s", session.id, problem)
 
         await control.in_order(decide)
+
+
+async def _wait_for_stragglers(run: TurnRun) -> None:
+    """When one branch of a `gather` raises, the others run on. A retry needs their outcomes."""
+    if run.in_flight and not run.control.closing:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLER_SECONDS):
+                await run.in_flight.side_effects_ended()
 
 
 async def _note_refusal(session: Session, turn_id: str, error: HarnessError) -> None:

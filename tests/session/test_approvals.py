@@ -247,3 +247,27 @@ async def test_a_once_tool_cannot_get_back_to_its_sub_agent_and_says_so(session)
         async with session.resume() as turn:
             await turn.once("billing", billing)
     assert billing.credits == 0
+
+
+async def test_another_process_takes_back_always_while_the_turn_runs(shared_target, connect):
+    writer, other = await connect(shared_target), await connect(shared_target)
+    async with writer.session("chat") as session, session.turn("hi") as turn:
+        gate = await turn.open_gate("first", "Refund?", remember_as="refund")
+        await other.answer("chat", gate.id, "approve", always=True)
+        assert [await other.ask_again("chat", "refund") for _ in range(2)] == [True, False]
+        gate = await turn.open_gate("second", "Refund?", remember_as="refund")
+        assert session.open_gates == [gate]
+
+
+async def test_what_code_adds_to_approved_arguments_is_no_edit(harness):
+    async with harness.session("chat") as session, session.turn("hi") as turn:
+        question = {"arguments": {"amount": 40}, "editable": ["amount"], "tool_call_id": "1"}
+        await turn.step(hr.Message("assistant", [hr.ToolCallBlock("1", "refund", {})]))
+        gate = await turn.open_gate("ask", "Refund?", **question)
+        with pytest.raises(hr.InvalidAnswerError, match="finite"):
+            await session.answer(gate.id, "approve", arguments={"amount": float("nan")})
+        await turn.history()
+        await session.answer(gate.id, "approve")
+        (await turn.ask("ask", "Refund?", **question)).arguments["token"] = "secret"
+        assert (await turn.ask("ask", "Refund?", **question)).arguments == {"amount": 40}
+        assert "secret" not in repr(await turn.history())

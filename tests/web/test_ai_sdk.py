@@ -231,6 +231,19 @@ async def test_regenerating_and_editing_replace_the_turn_for_the_model_too(chat)
     await chat.check_reload()
 
 
+async def test_a_chat_whose_turns_run_on_a_separate_worker(chat_at, serve, memory, agent):
+    chat = await chat_at(await serve(memory, agent=None, when_busy="queue"))
+    async with hr.Worker(memory, agent):
+        await chat.finish("send", {"text": "echo one"})
+        await chat.finish("send", {"text": "echo two"})
+        await chat.finish("regenerate")
+        assert (len(chat.messages), chat.reply) == (4, ["echo two (3)"])
+        await chat.check_reload()
+        await chat.finish("send", {"text": "echo edited", "messageId": chat.messages[0]["id"]})
+        assert [parts for _, _, parts in chat.shown] == [["echo edited"], ["echo edited (1)"]]
+        await chat.check_reload()
+
+
 async def test_a_new_message_after_stop_interrupts_the_open_turn(chat):
     await chat.do("send", {"text": "slow"})
     await chat.until(lambda: FIRST_HALF in chat.reply)

@@ -135,3 +135,16 @@ async def test_an_approver_edits_an_argument_and_allows_the_tool_always(serve, m
 def test_bad_options_are_refused(shop, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         create_app(hr.connect("memory:"), authorize=anyone, agent=shop, **options)
+
+
+async def test_an_app_with_no_agent_queues_prompts_for_other_workers(serve, memory, shop):
+    options = {"identify": user, "context": tenant, "agent_name": "shop"}
+    client = await serve(memory, agent=None, when_busy="queue", **options)
+    client.headers["x-user"] = "ada"
+    assert [(await start(client, "hi")).status_code for _ in range(2)] == [202, 200]
+    await start(client, "again", turn_id="t2", interrupt=True)
+    assert await statuses(memory) == ["interrupted", "queued"]
+    async with hr.Worker(memory, shop, name="shop"):
+        retried = await client.post(path("chat", "retry"), json={"turn_id": "t1"})
+        assert (await memory.wait("chat", retried.json()["turn_id"])).status == "done"
+    assert shop.seen == [(prompt, "ada", {"tenant": "ada"}) for prompt in ("again", "hi")]

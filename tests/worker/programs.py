@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 
 import harness_replay as hr
 
@@ -38,6 +39,8 @@ async def poisoned(turn):
         note(turn.session_id)
         await asyncio.sleep(0.2 if turn.session_id == "poison" else 0.8)
         if turn.session_id == "poison":
+            if turn.prompt == "exit":
+                sys.exit(1)
             os.kill(os.getpid(), signal.SIGKILL)
         return hr.Message.assistant("Done.")
 

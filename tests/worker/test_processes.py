@@ -5,6 +5,8 @@ import re
 import signal
 from collections import defaultdict
 
+import pytest
+
 import harness_replay as hr
 from tests.cli.conftest import cli, objects
 from tests.worker.shop import texts, types, until
@@ -40,13 +42,14 @@ async def test_a_rolling_restart_finishes_every_conversation(shared_target, conn
     assert paused >= 3
 
 
+@pytest.mark.parametrize("way", ["kill", "exit"])
 async def test_a_turn_that_kills_its_process_is_given_up_and_its_neighbours_are_not(
-    tmp_path, connect, work, ledger
+    tmp_path, connect, work, ledger, way
 ):
     store, sessions = str(tmp_path / "store"), ["a", "poison", "z"]
     harness = await connect(store)
     for session_id in sessions:
-        await harness.send(session_id, "hi", turn_id="t")
+        await harness.send(session_id, way, turn_id="t")
     ended = asyncio.gather(*(harness.wait(session_id, "t") for session_id in sessions))
     while not ended.done():
         worker = await work(store, "poisoned", "--max-attempts", "2")

@@ -149,3 +149,11 @@ async def test_a_retry_asks_again_what_nobody_had_answered(harness, shop):
         assert (await harness.wait("chat", turn_id)).status == "done"
     calls = (await harness.transcript("chat")).turns[0].tool_calls
     assert (shop.calls, [call.state for call in calls]) == (WHOLE_REFUND, ["done"] * 2)
+
+
+async def test_a_burst_of_prompts_keeps_its_order_and_the_limit(shared_target, connect):
+    harness = await connect(shared_target, queued_prompts=5)
+    sends = (harness.send("chat", "hi", turn_id=str(n)) for n in range(8))
+    sent = await asyncio.gather(*sends, return_exceptions=True)
+    assert [type(refusal) for refusal in sent[5:]] == [hr.QueueFullError] * 3
+    assert [turn.id for turn in (await harness.transcript("chat")).turns] == list("01234")

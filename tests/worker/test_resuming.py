@@ -7,7 +7,8 @@ import pytest
 
 import harness_replay as hr
 from harness_replay import operations
-from tests.worker.shop import WHOLE_REFUND, approve, statuses, texts, until
+from harness_replay.worker import crew
+from tests.worker.shop import WHOLE_REFUND, approve, statuses, texts, types, until
 
 
 @pytest.mark.parametrize("running", WHOLE_REFUND[:-1])
@@ -114,3 +115,65 @@ async def test_a_stored_session_with_a_paused_turn_and_a_queue_goes_on(memory, s
         await memory.wait("chat", "second")
     assert shop.calls == ["refund", "model 2", "model 0"]
     assert shop.seen == [("refund", "ada", {"tenant": 7}), ("hi", None, {"tenant": 8})]
+
+
+@pytest.mark.parametrize("pause", ["long wait", "drain"])
+@pytest.mark.parametrize("clean_up", ["tool", "gate"])
+async def test_a_pause_does_not_set_off_the_work_in_a_finally_block(
+    memory, monkeypatch, pause, clean_up
+):
+    monkeypatch.setattr(crew, "_HOLD_SECONDS", 0 if pause == "long wait" else 3600)
+
+    async def agent(turn):
+        try:
+            await turn.ask("book", "Book the seat?")
+        finally:
+            if clean_up == "gate":
+                await turn.ask("release", "Release the hold?")
+            await turn.once("release", lambda: None)
+
+    async with asyncio.timeout(20), hr.Worker(memory, agent, drain_seconds=3600):
+        turn_id = await memory.send("chat", "hi")
+        await until(memory, hr.TurnPaused if pause == "long wait" else hr.GateOpened)
+    assert (await types(memory))[-2:] == ["GateOpened", "TurnPaused"]
+    async with hr.Worker(memory, agent):
+        for _ in range(1 + (clean_up == "gate")):
+            await approve(memory, turn_id)
+        turn = await memory.wait("chat", turn_id)
+    assert (turn.status, [call.state for call in turn.tool_calls]) == ("done", ["done"])
+
+
+async def test_a_tool_that_outlives_its_failed_turn_is_there_for_the_retry(harness):
+    paying, may_end, outages = asyncio.Event(), asyncio.Event(), [ConnectionError("529")]
+
+    async def pay():
+        paying.set()
+        await may_end.wait()
+        return "Paid."
+
+    async def model(_):
+        await paying.wait()
+        if outages:
+            raise outages.pop()
+        return hr.Message.assistant("Hello.")
+
+    async def agent(turn):
+        await asyncio.gather(turn.once("pay", pay), turn.model("reply", model, None))
+
+    async with hr.Worker(harness, agent):
+        failed = await harness.wait("chat", await harness.send("chat", "hi"))
+        retry_id = await harness.retry("chat", failed.id)
+        may_end.set()
+        assert (await harness.wait("chat", retry_id)).status == "done"
+
+
+@pytest.mark.parametrize("blocks", [[], [hr.TextBlock("Hello.")]])
+async def test_a_stored_reply_comes_back_whole(memory, blocks):
+    reply = hr.Message("assistant", blocks, {"route": "billing"}, (hr.DataPart("chart", [1]),))
+
+    async def model(_):
+        return reply
+
+    async with memory.session("chat") as session, session.turn("hi") as turn:
+        assert [await turn.model("reply", model, None) for _ in range(2)] == [reply, reply]
+        assert all(message.blocks for message in await turn.history())

@@ -221,3 +221,44 @@ async def test_no_worker_takes_up_a_turn_that_a_fork_cut_off(memory, shop):
 async def test_bad_options_are_refused(memory, shop, options):
     with pytest.raises((TypeError, ValueError), match="must"):
         hr.Worker(memory, shop, **options)
+
+
+class MuteError(Exception):
+    def __str__(self):
+        return self.missing
+
+
+async def test_an_exception_with_no_text_still_ends_its_tool_and_its_turn(memory):
+    async def tool():
+        raise MuteError
+
+    async with hr.Worker(memory, lambda turn: turn.once("tool", tool)):
+        turn = await memory.wait("chat", await memory.send("chat", "hi"))
+    assert (turn.error, turn.tool_calls[0].state) == ("MuteError", "failed")
+
+
+async def test_a_dead_turn_of_another_agent_does_not_hold_up_the_queue(memory, shop):
+    async with memory.session("chat") as session:
+        await session.publish(hr.TurnStarted(turn_id="dead", loop_id="main"))
+        turn_id = await memory.send("chat", "hi", agent="billing")
+    async with asyncio.timeout(20), hr.Worker(memory, shop, name="billing"):
+        # With no watcher, which would do the recovery itself.
+        while await statuses(memory) != ["interrupted", "done"]:
+            await asyncio.sleep(0.01)
+    assert (await memory.wait("chat", turn_id)).status == "done"
+
+
+async def test_a_read_that_fails_once_does_not_drop_a_prompt(tmp_path, connect, monkeypatch):
+    writer, sender = await connect(tmp_path), await connect(tmp_path, request_seconds=10)
+    backend, outages = journals_of(writer).backend, [hr.StoreError("a brief outage")]
+    find = backend.find
+
+    async def failing_once(*args):
+        if outages:
+            raise outages.pop()
+        return await find(*args)
+
+    async with writer.session("chat"):
+        monkeypatch.setattr(backend, "find", failing_once)
+        await sender.send("chat", "hi")
+    assert (outages, await statuses(sender)) == ([], ["queued"])
