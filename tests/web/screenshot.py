@@ -73,7 +73,7 @@ async def main(folder=None):
             )
             await ready.wait()
             browser = await launch_chromium(playwright)
-            size = {"width": 1280, "height": 1290}
+            size = {"width": 1280, "height": 1190}
             page = await browser.new_page(viewport=size, device_scale_factor=1.25)
             page.on("pageerror", print)
             await page.goto(link)

@@ -161,6 +161,8 @@ class PostgresBackend:
         self.index = index
         self._leases = Leases(database, limits.lease_seconds)
         self.relay = PostgresRelay(database)
+        # By session id, the seqs at which this harness's reads have met damage.
+        self._damage: dict[str, set[int]] = {}
 
     @classmethod
     async def open(
@@ -244,8 +246,17 @@ class PostgresBackend:
         for start in range(0, len(names), HEADS_PER_STATEMENT):
             some = names[start : start + HEADS_PER_STATEMENT]
             for row in await self._database.fetch(_HEADS, some, checkpoints, uptime=True):
-                heads[row[0]] = _head(row)._replace(edition=row[-2], written_at=row[-1])
+                damage = tuple(sorted(self._damage.get(row[0], ())))
+                heads[row[0]] = _head(row)._replace(
+                    edition=row[-2], written_at=row[-1], damage_met_at=damage
+                )
         return heads
+
+    async def set_damaged(self, session_id: str, seq: int, *, damaged: bool, save: bool) -> None:
+        """The database has no place for it, so only this harness's listings learn of it."""
+        seqs = self._damage.pop(session_id, set())
+        if seqs := (seqs | {seq} if damaged else seqs - {seq}):
+            self._damage[session_id] = seqs
 
     async def acquire(self, session_id: str) -> PostgresLease | None:
         args = (session_id, new_holder(), self._leases.seconds)

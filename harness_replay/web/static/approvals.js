@@ -53,3 +53,9 @@ export function moreApprovals() {
   approvals.limit += APPROVALS_PAGE;
   refreshApprovals();
 }
+
+// A gate has one form, which its session's page takes over.
+export function leaveApprovals() {
+  approvals.asked += 1;
+  $("approval-list").replaceChildren();
+}

@@ -2,7 +2,7 @@
 
 import { offerDownload, offerFork } from "./actions.js";
 import { pause } from "./api.js";
-import { moreApprovals, refreshApprovals } from "./approvals.js";
+import { leaveApprovals, moreApprovals, refreshApprovals } from "./approvals.js";
 import { inspectHint, openDialog } from "./boxes.js";
 import { $ } from "./dom.js";
 import { wholeNumber } from "./format.js";
@@ -34,6 +34,7 @@ function navigate() {
   $("show-approvals").ariaPressed = inApprovals();
   page?.show(place, currentVisit());
   if (inApprovals()) refreshApprovals();
+  else leaveApprovals();
   showList();
 }
 

@@ -44,7 +44,6 @@ export class SessionPage {
 
   constructor(id) {
     this.id = id;
-    for (const part of ["transcript", "events"]) $(part).replaceChildren();
   }
 
   get shownAt() {
@@ -59,6 +58,7 @@ export class SessionPage {
   close() {
     this.#remember();
     this.#closed.abort();
+    for (const part of ["transcript", "events"]) $(part).replaceChildren();
   }
 
   show(place, visit) {

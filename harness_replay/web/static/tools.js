@@ -9,6 +9,8 @@ const STATE_WORDS = { unknown: "outcome unknown", never_started: "never started"
 
 export const statePill = (state) => pill(state, STATE_WORDS[state]);
 
+const inAnyOrder = (found) => JSON.stringify(found?.fields?.map(({ name, text }) => [name, text]).sort());
+
 async function toolBody(item, context) {
   const [asked, told, given, outcome] = await Promise.all([
     item.request_place && context.get("part", { place: item.request_place }),
@@ -17,7 +19,7 @@ async function toolBody(item, context) {
     item.outcome_seq && context.get("note", { seq: item.outcome_seq }),
   ]);
   const section = (label, fields) => fields?.length > 0 && [div("label", label), fieldList(fields)];
-  const ranOtherwise = JSON.stringify(given?.fields) !== JSON.stringify(asked?.fields);
+  const ranOtherwise = inAnyOrder(given) !== inAnyOrder(asked);
   const content = told?.content ?? [];
   const returned = outcome?.result != null && !content.some((part) => part.text === outcome.result);
   const parts = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness_replay.journal.encoding import fingerprint
-from harness_replay.web.viewer.values import as_lines
+from harness_replay.web.viewer.values import as_json, as_lines
 
 Change = dict[str, Any]
 
@@ -37,9 +37,8 @@ def changes_between(old: Any, new: Any, path: str = "", level: int = 0) -> Itera
                 yield from (_whole("removed", f"{path}[{a}]", old[a]) for a in gone)
                 yield from (_whole("added", f"{path}[{b}]", new[b]) for b in come)
     else:
-        # In a list, a text is quoted, so that "5" differs from 5.
-        texts = (old, new) if type(old) is type(new) else ([old], [new])
-        lines = _line_changes(*(as_lines(each).split("\n") for each in texts))
+        write = as_lines if type(old) is type(new) else as_json  # So that "5" differs from 5.
+        lines = _line_changes(write(old).split("\n"), write(new).split("\n"))
         yield {"kind": "changed", "path": path, "lines": list(lines)}
 
 

@@ -58,7 +58,9 @@ def own_fields(event: Event) -> dict[str, Any]:
 def event_item(delivery: Delivery) -> Item:
     event, seq = delivery
     if isinstance(event, ev.InternalNote):
-        text = f"{event.topic} {values.preview(event.data)}"
+        data = event.data
+        is_tools = isinstance(data, dict) and "preview" in data
+        text = f"{event.topic} {data['preview'] if is_tools else values.preview(data)}"
     elif messages := messages_in(event):
         text = values.preview(" · ".join(map(_gist, messages)))
     elif isinstance(event, ev.GateOpened):

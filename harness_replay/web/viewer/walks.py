@@ -49,7 +49,7 @@ class Walks:
     async def backwards(
         self, last: int, wants: Wants = lambda _: True
     ) -> AsyncGenerator[Delivery, None]:
-        floor, count = 0, _FIRST_RECORDS
+        floor, count, failed = 0, _FIRST_RECORDS, False
         windows = Windows(
             lambda a, b: self._journals.sparse(
                 self._session_id, max(a, floor + 1), b, self._snapshot
@@ -65,10 +65,15 @@ class Walks:
                         found = await self._fetch(found)
                     if delivery := self._shown(found):
                         yield delivery
-                count *= 2
+                count *= 1 if failed else 2
             except ReplayError as error:
-                # What lies after the damage is read again, without it.
-                floor = max(self._meet(error), floor + 1)
+                # What lies after the damage is read again. A store that must pass through the
+                # damage to get there is asked for less and less.
+                if (seq := self._meet(error)) > floor:
+                    floor = seq
+                elif (count := min(count, windows.left - floor) // 2) == 0:
+                    return
+                failed = True
 
     def _meet(self, error: ReplayError) -> int:
         if is_transient(error) or not error.seq:

@@ -75,11 +75,10 @@ async def read_window(journals: Journals, session_id: str, wish: Wish) -> Window
     window.writer_died = at == end and found.state.mid_turn and not found.head.held
 
     await _read_shown(walks, window, wish)
-    family = {event.turn_id for event, _ in window.shown}
+    family = await _read_before(walks, window, loops_tell=journals.reader.dialect is not NATIVE)
     closed_since = await _read_after(walks, window, family, tip)
-    if window.shown:
-        loops_tell = journals.reader.dialect is not NATIVE
-        await _read_before(walks, window, closed_since, loops_tell=loops_tell)
+    if not window.later:  # Open gates are added only where a window reaches its end.
+        await _find_gates(walks, window, closed_since)
 
     for seq in filter(None, (*found.head.damage_met_at[:1], wish.damaged)):
         async for _ in walks.forwards(seq, min(seq, tip)):
@@ -163,7 +162,6 @@ async def _read_after(walks: Walks, window: Window, family: set[str | None], tip
     """Takes back the gates that opened after `at`. Gives those that were open then, and closed."""
     closed_since: set[str] = set()
     first = (window.shown[-1].seq or 0) + 1 if window.shown else window.at + 1
-    family.discard(None)
     opened_since: set[str] = set()
     reached = first
 
@@ -205,10 +203,12 @@ class _Beginnings:
         self._loops_tell = loops_tell
         self._met: set[tuple[str, str | None]] = set()
         self.missing: set[tuple[str, str | None]] = set()
+        self.turn_ids: set[str | None] = set()
 
     def take(self, event: Event, *, shown: bool) -> None:
         turn, loop = ("turn", event.turn_id), ("loop", event.loop_id)
-        if shown:
+        # There, the turn that runs a sub-agent is whichever was open in the loop above.
+        if shown or (self._loops_tell and loop in self.missing):
             self._need(turn)
             if self._loops_tell:
                 self._need(loop)
@@ -225,7 +225,10 @@ class _Beginnings:
             self._meet(loop)
 
     def _need(self, name: tuple[str, str | None]) -> None:
-        if name[1] is not None and name not in self._met:
+        kind, id_ = name
+        if id_ is not None and kind == "turn":
+            self.turn_ids.add(id_)
+        if id_ is not None and name not in self._met:
             self.missing.add(name)
 
     def _meet(self, name: tuple[str, str | None]) -> None:
@@ -233,31 +236,41 @@ class _Beginnings:
         self.missing.discard(name)
 
 
-async def _read_before(walks: Walks, window: Window, gates: set[str], *, loops_tell: bool) -> None:
+async def _read_before(walks: Walks, window: Window, *, loops_tell: bool) -> set[str | None]:
+    """Gives the ids of the window's turns, and of those that they are part of or retry."""
     beginnings = _Beginnings(loops_tell=loops_tell)
+    for delivery in filter(_is_public, reversed(window.shown)):
+        beginnings.take(delivery.event, shown=True)
+    if beginnings.missing:
+        async with aclosing(walks.backwards(_before(window), _label_bears)) as walk:
+            async for event, seq in walk:
+                if _bears_on_others(event):
+                    queued = type(event) is ev.TurnQueued  # While it waits, it shows at the end.
+                    window.before.append(Delivery(slimmed(event, shown=queued), seq))
+                if event.visibility == "public":
+                    beginnings.take(event, shown=False)
+                if not beginnings.missing:
+                    break
+        window.before.reverse()
+    return beginnings.turn_ids
 
-    def take(event: Event, *, shown: bool) -> None:
-        if event.visibility == "public":
-            beginnings.take(event, shown=shown)
-        if type(event) is ev.GateOpened and event.gate.id in gates:
-            gates.discard(event.gate.id)
+
+async def _find_gates(walks: Walks, window: Window, gate_ids: set[str]) -> None:
+    def take(event: Event) -> None:
+        if type(event) is ev.GateOpened and event.gate.id in gate_ids:
+            gate_ids.remove(event.gate.id)
             window.gates[event.gate.id] = event.gate
 
-    def wants(label: Label) -> bool:
-        return label.type == "GateOpened" or (bool(beginnings.missing) and _label_bears(label))
+    for event, _ in (*window.before, *window.shown):
+        take(event)
+    if gate_ids:
+        walk = walks.backwards(_before(window), lambda label: label.type == "GateOpened")
+        async with aclosing(walk):
+            async for event, _ in walk:
+                take(event)
+                if not gate_ids:
+                    return
 
-    for event, _ in reversed(window.shown):
-        take(event, shown=True)
-    if window.later:  # Open gates are added only where a window reaches its end.
-        gates.clear()
-    if not (beginnings.missing or gates):
-        return
-    async with aclosing(walks.backwards((window.shown[0].seq or 0) - 1, wants)) as walk:
-        async for event, seq in walk:
-            if beginnings.missing and _bears_on_others(event):
-                queued = type(event) is ev.TurnQueued  # While it waits, it shows at the end.
-                window.before.append(Delivery(slimmed(event, shown=queued), seq))
-            take(event, shown=False)
-            if not (beginnings.missing or gates):
-                break
-    window.before.reverse()
+
+def _before(window: Window) -> int:
+    return (window.shown[0].seq or 0) - 1 if window.shown else 0
