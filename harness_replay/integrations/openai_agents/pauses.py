@@ -10,6 +10,7 @@ from agents import Agent, RunState, Tool, ToolApprovalItem
 
 from harness_replay import GateResolved, ToolCallBlock
 from harness_replay.integrations.openai_agents import arguments, items, version1
+from harness_replay.integrations.openai_agents.fingerprints import mend_if_redacted
 from harness_replay.integrations.openai_agents.items import Item
 from harness_replay.integrations.openai_agents.notes import (
     NOTES,
@@ -85,6 +86,7 @@ async def stored_text(conversation: Conversation, entry: HistoryEntry, window: i
 
 async def load(text: str, agent: Agent[Any], context: Any) -> State:
     data = await anyio.to_thread.run_sync(_state_data, text)
+    await anyio.to_thread.run_sync(mend_if_redacted, data)
     return await RunState.from_json(agent, data, context_override=context)
 
 

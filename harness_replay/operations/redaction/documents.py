@@ -31,6 +31,7 @@ _TIMES = frozenset(("timestamp", "deadline", "created_at", "started_at", "first_
 # A shorter text is in a random id, or in a count, by chance.
 _MIN_CHARS_IN_IDS = 9
 _MIN_CHARS_OF_A_START = 4
+_LARGE_CHARS = 100_000
 
 
 @dataclass
@@ -63,7 +64,8 @@ class Documents:
     def may_hold(self, document: str) -> bool:
         has_neighbours = next(itertools.islice(_TEXT_FIELD.finditer(document), 1, None), None)
         is_opaque = has_neighbours or "\\/" in document or "…" in document
-        return bool(is_opaque) or self._spellings.are_in(document)
+        # In a large one, looking costs as much as replacing.
+        return bool(is_opaque) or len(document) > _LARGE_CHARS or self._spellings.are_in(document)
 
     def redacted(self, document: str, name: str = "", *, is_users: bool = False) -> str:
         """`document` is valid JSON, and `name` is the field whose value it is."""

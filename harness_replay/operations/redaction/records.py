@@ -27,6 +27,8 @@ _BUILT_IN = _HEADER | {
 # The OpenAI Agents integration stores a paused run's JSON in pieces, as a difference from the
 # pause before. Version 1 does not name that one: it is the last of the same loop.
 _PAUSE_TOPIC, _V1_PAUSE_TOPIC, _STATE_CUT = "openai_agents.v2.pause", "openai_agents.v1.state", "},"
+# Tells it that the SDK's hashes of the calls in a state have to be made anew.
+_MARKED = '{"redacted":true,'
 
 _encode = msgspec.json.encode
 _fields = msgspec.json.Decoder(Fields).decode
@@ -115,7 +117,10 @@ class RecordRedactor:
             before, redacted_before = self._states.get(base, ([], []))
             pieces = before[:]
             apply_diff(pieces, msgspec.json.decode(raw, type=ListDiff))
-            redacted = self._documents.redacted(_STATE_CUT.join(pieces)).split(_STATE_CUT)
+            new = self._documents.redacted(old := _STATE_CUT.join(pieces))
+            if new != old and not new.startswith(_MARKED):
+                new = _MARKED + new.removeprefix("{")
+            redacted = new.split(_STATE_CUT)
             known = dict(zip(redacted_before, redacted_before, strict=True))
             redacted = [known.get(piece, piece) for piece in redacted]  # To share their memory.
             self._states[name] = pieces, redacted
