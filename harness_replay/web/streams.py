@@ -136,7 +136,8 @@ class EventStreamResponse(Response):
 
     It starts after `Last-Event-ID`, or else after `after`, or else after the query's `after`.
     The route that returns it checks the permission. `await recheck()` does so again every
-    `WebLimits.access_seconds`, and ends the stream by raising an `HTTPException`.
+    `WebLimits.access_seconds`, and before the first event of a session that did not exist yet. It
+    ends the stream by raising an `HTTPException`.
     """
 
     def __init__(
@@ -195,12 +196,16 @@ class EventStreamResponse(Response):
 
     async def _produce(self, request: Request, after: int, write: Write) -> None:
         session_id, encode, position = self._session_id, self._streams.frames.encode, after
-        await write(retry_frame(RETRY_SECONDS))
         try:
+            recheck = await self._check_for_new_session(after)
+            await write(retry_frame(RETRY_SECONDS))
             async with self._harness.watch(session_id, after) as stream:
                 if after:
                     await write(self._gates_frame(stream))
                 while batch := await stream.next_batch():
+                    if recheck is not None:
+                        await recheck()
+                        recheck = None
                     await write(encode(session_id, batch))
                     event, seq = batch[-1]
                     position = seq or max(position, *(seq or 0 for _, seq in batch))
@@ -217,6 +222,12 @@ class EventStreamResponse(Response):
             key = _request_key(request, session_id, None if position == after else position)
             self._streams.refusals.expect(key, problem)
         await write(_trouble_frames(problem))
+
+    async def _check_for_new_session(self, after: int) -> Recheck | None:
+        """Leave to read an unused id is no leave to read the session that someone makes of it."""
+        if self._recheck is None or after or await self._harness.store.tip(self._session_id):
+            return None
+        return self._recheck
 
     def _gates_frame(self, stream: EventStream) -> bytes:
         """A gate may have opened before the position, where the stream will not show it."""

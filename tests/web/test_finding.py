@@ -4,7 +4,7 @@ import pytest
 
 from harness_replay.session.updates import default_title
 from tests.finding.stores import chat
-from tests.web.support import path, problem, start
+from tests.web.support import frames_in, path, problem, start
 
 
 async def user(request):
@@ -138,3 +138,20 @@ async def test_bad_queries_are_refused(harness, serve):
         "/gates?after=%00",
     ):
         assert problem(await client.get(url)) == (400, "BadRequest"), url
+
+
+async def test_a_stream_that_was_opened_on_an_unused_id_is_checked_when_it_is_taken(harness, serve):
+    async def authorize(request, session_id, action):
+        info = await harness.session_info(session_id)
+        return info is None or info.owner == await user(request)
+
+    client = await serve(harness, agent=quiet, authorize=authorize, identify=user)
+    url, ada, bob = path("chat", "events"), {"x-user": "ada"}, {"x-user": "bob"}
+    async with (
+        client.stream("GET", url, headers=ada) as owners,
+        client.stream("GET", url, headers=bob) as strangers,
+    ):
+        prompt = {"turn_id": "1", "prompt": "For ada alone"}
+        await client.post(path("chat", "turns"), json=prompt, headers=ada)
+        assert (await anext(frames_in(owners))).type == "TurnStarted"
+        assert (await anext(frames_in(strangers))).data["error"] == "Forbidden"
