@@ -170,6 +170,17 @@ async def test_a_post_without_a_revision_drops_no_turn_that_it_may_not_have_show
     assert len(await messages(client)) == 2
 
 
+@pytest.mark.parametrize("prompt", ["refund", "pause"])
+async def test_an_edit_is_not_refused_for_what_it_interrupts(serve, memory, prompt):
+    client = await serve(memory, when_busy="queue")
+    await client.post("/chat", json=posting(prompt))
+    await start(client, "echo", turn_id="queued")
+    revision = (await messages(client))[-1]["metadata"]["turn"]["revision"]
+    edited = await client.post("/chat", json=posting("echo", messageId="m1", revision=revision))
+    assert edited.status_code == 200
+    assert [m["id"] for m in await messages(client)] == ["m1", "m1#v2:reply"]
+
+
 async def test_queued_prompts_show_last_and_their_streams_wait(serve, memory, agent):
     client = await serve(memory, when_busy="queue", resume_seconds=0.05)
     await start(client, "slow")

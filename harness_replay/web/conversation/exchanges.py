@@ -35,6 +35,8 @@ class Exchange:
     node: TurnNode
     # The seq of its latest prompt, retry or closed gate: what a second tab may have missed.
     revision: int
+    # Likewise, but only what a person said. An interrupt closes gates and adds nothing to lose.
+    said_at: int
     prompts: list[Prompt] = field(default_factory=list)
     reply: Reply = field(default_factory=Reply)
     # The starts and steps that are not retracted.
@@ -155,7 +157,8 @@ class Conversation:
         return exchange
 
     def _begin(self, root: TurnNode, exchange_id: str) -> Exchange:
-        exchange = self._by_root[root] = Exchange(exchange_id, self.last_seq, root, self.last_seq)
+        seq = self.last_seq
+        exchange = self._by_root[root] = Exchange(exchange_id, seq, root, seq, seq)
         self.exchanges.append(exchange)
         return exchange
 
@@ -177,6 +180,8 @@ class Conversation:
             case turns.GateChanged(answer=ev.GateResolved() as answer):
                 reply.close_gate(answer)
                 exchange.revision = self.last_seq
+                if answer.action is not None:
+                    exchange.said_at = self.last_seq
             case turns.CallChanged() if not isinstance(event, ev.StepDone):
                 exchange.repeats_to_come *= change.trigger != "started"
                 # A gate's own change follows, and makes the part.
@@ -186,7 +191,7 @@ class Conversation:
 
     def _turn_changed(self, exchange: Exchange, event: Event) -> None:
         if isinstance(event, (ev.TurnQueued, ev.TurnStarted)):
-            exchange.revision = self.last_seq
+            exchange.revision = exchange.said_at = self.last_seq
         if isinstance(event, ev.TurnQueued) and exchange.first_seq == self.last_seq:
             self._enqueue(exchange, event)
         elif exchange.is_queued:

@@ -87,7 +87,7 @@ def _would_lose(dropped: list[Exchange], view: View) -> bool:
     """Whether something would go that the page may never have shown."""
     replaced, *later = dropped
     if view.revision is not None:
-        return any(exchange.revision > view.revision for exchange in dropped)
+        return any(exchange.said_at > view.revision for exchange in dropped)
     if view.reply_id not in (None, replaced.reply_id) or (later and view.shows_it_last):
         return True
     # An edit says nothing of what followed. What a person has decided is not dropped on a guess.
