@@ -251,6 +251,25 @@ async def test_a_stream_ends_once_its_reader_has_lost_access(serve, memory, rout
         assert how in "".join([line async for line in lines])
 
 
+async def test_an_ag_ui_snapshot_ends_at_a_page_but_holds_the_turn_that_it_follows(serve, memory):
+    client = await serve(memory, page_bytes=25_000, when_busy="queue")
+
+    async def prompts_shown():
+        async with client.stream("POST", "/ag-ui", json=run_input()) as response:
+            async for frame in frames_in(response):
+                if frame.data["type"] == "MESSAGES_SNAPSHOT":
+                    return [m["id"] for m in frame.data["messages"] if m["role"] == "user"]
+
+    async with memory.session("chat") as session:
+        for name in "abc":
+            async with session.turn("x" * 10_000, turn_id=name):
+                pass
+    assert await prompts_shown() == ["b", "c"]
+    await start(client, "slow", turn_id="running")
+    await start(client, "echo " + "x" * 30_000, turn_id="queued")
+    assert await prompts_shown() == ["running", "queued"]
+
+
 async def test_an_ag_ui_client_rejoins_mid_sentence(client, agent):
     await start(client, "slow")
     await until_type(client, "TokenDelta")

@@ -5,6 +5,7 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
+from harness_replay.journal.encoding import to_json
 from harness_replay.web import inputs
 from harness_replay.web.ag_ui import posted
 from harness_replay.web.ag_ui.messages import messages_of
@@ -37,7 +38,7 @@ async def run(service: Service, request: Request) -> Response:
         prompt, view = posted.prompt_of(message), sending.View(post.props.revision)
         turn_id = await sending.send(chat, message.id, prompt, view, again=post.props.replace)
     await chat.read_last(service.limits.page_items)
-    encoder = Run(post, partial(_thread, chat), refusals)
+    encoder = Run(post, partial(_thread, chat, turn_id), refusals)
     if turn_id is None or (exchange := chat.conversation.exchange_of(turn_id)) is None:
         return Response(encoder.history_alone(), headers=STREAM_HEADERS)
     return ReplyResponse(chat, exchange, encoder)
@@ -65,5 +66,16 @@ async def _answer(chat: Chat, post: posted.RunInput, exchange: Exchange | None) 
     return await answering.answer(chat, decisions)
 
 
-def _thread(chat: Chat) -> list[Json]:
-    return [message for exchange in chat.conversation.shown() for message in messages_of(exchange)]
+def _thread(chat: Chat, turn_id: str | None) -> list[Json]:
+    """The last turns that fit into a page, and in any case the one that the run follows."""
+    shown, followed = chat.conversation.shown(), chat.conversation.exchange_of(turn_id)
+    is_owed, room = followed in shown, chat.service.limits.page_bytes
+    thread: list[Json] = []
+    for exchange in reversed(shown):
+        messages = messages_of(exchange)
+        room -= len(to_json(messages))
+        if thread and room < 0 and not is_owed:
+            break
+        thread[:0] = messages
+        is_owed = is_owed and exchange is not followed
+    return thread
