@@ -10,6 +10,7 @@ import httpx
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from harness_replay import operations
 from tests.support import programs
 from tests.support.postgres import free_port
 from tests.web.browser import launch_chromium
@@ -167,7 +168,7 @@ async def test_each_action_leaves_what_a_reload_shows(shop, browser, tmp_path):
     assert (await page.request.get(f"{shop.page_url}api/chat/{chat_id}/messages")).status == 403
 
 
-async def test_two_tabs_a_queue_and_a_killed_server(shop, browser):
+async def test_two_tabs_a_queue_and_a_killed_server(shop, browser, shared_target, connect):
     tab = await Tab.at(browser, shop.page_url)
     await tab.sign_in("ada")
     await tab.press("New chat")
@@ -197,6 +198,10 @@ async def test_two_tabs_a_queue_and_a_killed_server(shop, browser):
     await expect(asleep.page.get_by_role("alert")).to_contain_text("the chat has changed")
     await asleep.shows("The end.")
     assert await asleep.at_rest() == await other.at_rest() == whole
+
+    await operations.delete_sessions(await connect(shared_target), owner="ada")
+    await expect(other.page.get_by_role("alert")).to_contain_text("deleted")
+    await expect(other.log).to_have_count(0)
 
 
 async def test_one_command_starts_and_stops_both(examples, launch, tmp_path):

@@ -77,6 +77,12 @@ export function Chat({ id, onReply }) {
     chat.reload();
   }
 
+  if (chat.refusal)
+    return (
+      <main aria-busy="false">
+        <p role="alert">{wording(chat.refusal)}</p>
+      </main>
+    );
   return (
     <main aria-busy={chat.status !== "ready" || chat.isLoading}>
       <div className="scroller">

@@ -21,6 +21,7 @@ const isQueued = (reply) =>
   turnOf(reply)?.status === "queued" && reply.id === `${turnOf(reply).id}:reply`;
 const revisionOf = (messages) => Math.max(0, ...messages.map((m) => turnOf(m)?.revision ?? 0));
 const CHANGES = ["TurnQueued", "TurnStarted", "GateResolved"];
+const REFUSALS = [400, 401, 403, 404, 410];
 
 // `useChat`, kept equal to what the server has stored. Use it under `key={id}`.
 export function useStoredChat(id, { limit = 100, ...callbacks } = {}) {
@@ -28,6 +29,7 @@ export function useStoredChat(id, { limit = 100, ...callbacks } = {}) {
   const [isStale, setStale] = useState(true);
   const [changedAt, setChangedAt] = useState(0);
   const [failures, setFailures] = useState(0);
+  const [refusal, setRefusal] = useState(null);
   const latest = useRef();
   latest.current = callbacks;
   // `useChat({ transport })` hides that a resumed stream is a replay, and would show it twice.
@@ -48,17 +50,19 @@ export function useStoredChat(id, { limit = 100, ...callbacks } = {}) {
   const queued = loaded?.queued ?? [];
   const revision = Math.max(loaded?.revision ?? 0, revisionOf(chat.messages));
   const isBehind = chat.status === "ready" && changedAt > revision;
-  const mustLoad = isStale || isBehind || chat.status === "error";
+  const mustLoad = !refusal && (isStale || isBehind || chat.status === "error");
 
   useEffect(() => {
     if (!mustLoad) return;
     let isCurrent = true;
     async function load() {
       const response = await fetch(`/api/chat/${encodeURIComponent(id)}/messages?limit=${limit}`);
-      if (!response.ok) throw new Error(await response.text());
-      const all = await response.json();
+      const error = response.ok ? null : new Error(await response.text());
+      if (error && !REFUSALS.includes(response.status)) throw error;
+      const all = error ? [] : await response.json();
       if (isCurrent) await chat.stop();
       if (!isCurrent) return;
+      setRefusal(error); // The chat is deleted, or is not this user's. Asking again is no use.
       // `useChat` posts approvals from its last message only, so queued ones stay outside it.
       const queueAt = all.findIndex(isQueued);
       const messages = queueAt < 0 ? all : all.slice(0, queueAt - 1);
@@ -84,7 +88,7 @@ export function useStoredChat(id, { limit = 100, ...callbacks } = {}) {
 
   // The session's events tell of what other tabs do, and of a server that has gone.
   useEffect(() => {
-    if (!loaded) return;
+    if (!loaded || refusal) return;
     const events = new EventSource(
       `/api/sessions/${encodeURIComponent(id)}/events?after=${loaded.revision}`,
     );
@@ -105,7 +109,12 @@ export function useStoredChat(id, { limit = 100, ...callbacks } = {}) {
 
   useEffect(() => () => void chat.stop(), []);
 
+  function reload() {
+    setRefusal(null);
+    setStale(true);
+  }
+
   // Pass `body: { revision }` to `sendMessage` and `regenerate`.
-  const reload = () => setStale(true);
-  return { ...chat, queued, revision, reload, hasEarlier: loaded?.hasEarlier, isLoading: mustLoad };
+  const hasEarlier = loaded?.hasEarlier;
+  return { ...chat, queued, revision, reload, refusal, hasEarlier, isLoading: mustLoad };
 }
