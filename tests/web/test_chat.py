@@ -9,6 +9,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 import harness_replay as hr
+from harness_replay import operations
 from harness_replay.web import inputs
 from tests.web.agents import FIRST_HALF, SENTENCE, calling
 from tests.web.support import answer, frames_in, open_gate, problem, start, until_type
@@ -179,6 +180,15 @@ async def test_an_edit_is_not_refused_for_what_it_interrupts(serve, memory, prom
     edited = await client.post("/chat", json=posting("echo", messageId="m1", revision=revision))
     assert edited.status_code == 200
     assert [m["id"] for m in await messages(client)] == ["m1", "m1#v2:reply"]
+
+
+async def test_a_page_that_stayed_open_cannot_regenerate_a_redacted_text(client, memory):
+    await client.post("/chat", json=posting("echo sk-live-1234 now"))
+    await operations.redact_session(memory, "chat", "sk-live-1234")
+    for text, status in [("echo sk-live-1234 now", 409), ("echo [redacted] now", 200)]:
+        again = posting(text, trigger="regenerate-message", revision=10**6)
+        assert (await client.post("/chat", json=again)).status_code == status
+    assert "sk-live" not in json.dumps(await messages(client))
 
 
 async def test_queued_prompts_show_last_and_their_streams_wait(serve, memory, agent):

@@ -46,6 +46,7 @@ async def _start(chat: Chat, post: posted.Post) -> Response:
             post.revision,
             reply_id=post.message_id if names_reply else None,
             shows_it_last=post.message_id is None,
+            regenerates=True,
         )
     again = regenerates or post.message_id == message.id
     turn_id = await sending.send(chat, message.id, posted.prompt_of(message), view, again=again)

@@ -26,6 +26,8 @@ class View(NamedTuple):
     # The reply that is to be replaced.
     reply_id: str | None = None
     shows_it_last: bool = False
+    # It asks for another reply, and says nothing of an edit.
+    regenerates: bool = False
 
 
 async def send(chat: Chat, message_id: str, prompt: Message, view: View, *, again: bool) -> str:
@@ -73,7 +75,10 @@ async def _retraction(
     is_outdated = prompt != latest.event.message and any(v.event.message == prompt for v in older)
     replaced = chat.conversation.exchange_of(latest.event.turn_id)
     dropped = list(dropwhile(lambda exchange: exchange is not replaced, dropped))
-    if not dropped or _would_lose(dropped, view) or (is_outdated and view.shows_it_last):
+    is_outdated = (is_outdated and view.shows_it_last) or (
+        view.regenerates and _was_redacted(prompt, latest.event.message)
+    )
+    if not dropped or _would_lose(dropped, view) or is_outdated:
         message = "the chat has changed since this page showed it; load its messages again"
         if view.revision is None:
             message += ", and post the revision that they have"
@@ -81,6 +86,18 @@ async def _retraction(
     # A prompt that waits in the queue stays there.
     event_ids = [id_ for old in dropped if not old.is_queued for id_ in old.event_ids]
     return [ev.MessagesRetracted(event_ids=event_ids)]
+
+
+def _was_redacted(posted: Message, stored: Message | None) -> bool:
+    """A redaction moves no revision, and a page that stayed open would post the text again."""
+    if stored is None or stored.text == posted.text or ev.REDACTED not in stored.text:
+        return False
+    text, position = posted.text, 0
+    for piece in stored.text.split(ev.REDACTED):
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return True
 
 
 def _would_lose(dropped: list[Exchange], view: View) -> bool:
