@@ -21,6 +21,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 MODULES = [
     "harness_replay",
     "harness_replay.integrations.anthropic",
+    "harness_replay.integrations.langgraph",
     "harness_replay.integrations.openai",
     "harness_replay.integrations.openai_agents",
     "harness_replay.integrations.opentelemetry",

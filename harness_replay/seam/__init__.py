@@ -23,6 +23,7 @@ from harness_replay.seam.importing import PastMessage, import_turns
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, has_step, store_step
 from harness_replay.seam.observing import observe
+from harness_replay.seam.outside import borrow, read_notes
 from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
 from harness_replay.session.observing import Observer
 
@@ -44,6 +45,7 @@ __all__ = [
     "ToolClaim",
     "apply_diff",
     "ask_all",
+    "borrow",
     "call_key",
     "check_deadline",
     "check_one_run",
@@ -53,6 +55,7 @@ __all__ = [
     "mend_text",
     "observe",
     "parse_arguments",
+    "read_notes",
     "refusal",
     "remark",
     "start_id",

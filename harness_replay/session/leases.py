@@ -56,6 +56,9 @@ class Leases:
             await asyncio.sleep(pause)
         return session
 
+    def held(self, session_id: str) -> Session | None:
+        return self._current.get(session_id)
+
     async def send(self, session_id: str, send: queue.Send) -> None:
         """One at a time, so that a burst keeps its order and cannot pass the queue's limit."""
         journals = self._journals

@@ -1,0 +1,192 @@
+"""A graph's interrupts as gates, and their answers as what the graph is resumed with."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import Awaitable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import msgspec
+from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.tools import BaseTool
+from langgraph.types import Interrupt
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
+
+import harness_replay as hr
+from harness_replay import seam
+from harness_replay.integrations.langgraph.recorder import Recorder
+from harness_replay.integrations.langgraph.thread import Thread
+
+_INTERRUPT = "__interrupt__"
+_GATE_FIELDS = ("title", "body", "actions", "tool_call_id", "arguments", "editable", "remember_as")
+
+
+class _Review(NamedTuple):
+    """A call that `HumanInTheLoopMiddleware` holds back."""
+
+    question: seam.Question
+    description: str | None
+    decisions: Sequence[str]
+
+
+class Gates:
+    def __init__(
+        self,
+        recorder: Recorder,
+        thread: Thread,
+        tools: Mapping[str, BaseTool],
+        gate: seam.GateFunction | None,
+        deadline: timedelta | None,
+    ) -> None:
+        self._recorder = recorder
+        self._turn = recorder.turn
+        self._thread = thread
+        self._tools = tools
+        self._gate = gate
+        self._deadline = deadline
+
+    async def answers(self, pending: Sequence[Interrupt], *, wait: bool) -> dict[str, Any] | None:
+        """Open every gate, and give each interrupt's answer by its id. None while one is open."""
+        reviews = {each.id: await self._reviews(each) for each in pending}
+        questions = []
+        for each in pending:
+            if not reviews[each.id]:
+                questions.append(await self._open(each))
+            for review in reviews[each.id]:
+                await self._open_review(review)
+                questions.append(review.question)
+        if (given := await seam.ask_all(self._turn, questions, wait=wait)) is None:
+            return None
+        answers, resume = iter(given), dict[str, Any]()
+        for each in pending:
+            decisions = [self._decision(review, next(answers)) for review in reviews[each.id]]
+            if not decisions:
+                resume[each.id] = _value(next(answers))
+            else:
+                is_batch = "action_requests" in each.value
+                resume[each.id] = {"decisions": decisions} if is_batch else decisions[0]
+        return resume
+
+    def _free_key(self, pending: Interrupt, stem: str) -> str:
+        """Gates are numbered, since an interrupt has another id in a re-run."""
+        keys = (f"{stem}-{number}" for number in itertools.count(1))
+        turn = self._turn
+        return next(k for k in keys if k not in turn.gates or turn.private.get(k) == pending.id)
+
+    async def _open(self, pending: Interrupt) -> seam.Question:
+        key, value = self._free_key(pending, "interrupt"), pending.value
+        if key not in self._turn.gates:
+            fields: dict[str, Any]
+            if isinstance(value, str):
+                fields = {"title": value}
+            elif isinstance(value, dict) and "title" in value and value.keys() <= {*_GATE_FIELDS}:
+                fields = value
+            else:
+                body = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
+                fields = {"title": "Go on?", "body": body}
+            await self._turn.open_gate(key, **fields, private=pending.id, deadline=self._deadline)
+        return seam.Question(key, hr.ToolCallBlock("", ""))
+
+    async def _reviews(self, pending: Interrupt) -> list[_Review]:
+        match pending.value:
+            case {"action_requests": [*asked], "review_configs": [*configs]}:
+                allowed = [config["allowed_decisions"] for config in configs]
+            case {"type": "tool_approval", "tool_call_id": _}:
+                asked, allowed = [pending.value], [_decisions_in(pending.response_schema)]
+            case _:
+                return []
+        reply = await asyncio.to_thread(self._last_reply, pending)
+        calls, reviews = list(reply.tool_calls if reply else ()), []
+        for place, (request, decisions) in enumerate(zip(asked, allowed, strict=True), 1):
+            call = next((call for call in calls if _is_asked(call, request)), None)
+            key = None
+            if reply is not None and call is not None:
+                calls.remove(call)
+                key = self._recorder.key_of_call(reply, call)
+            call_id = (call and call["id"]) or ""
+            block = hr.ToolCallBlock(call_id, request["name"], self._validated(request))
+            question = seam.Question(key or f"review-{pending.id}-{place}", block)
+            reviews.append(_Review(question, request.get("description"), decisions))
+        return reviews
+
+    def _last_reply(self, pending: Interrupt) -> AIMessage | None:
+        """The innermost graph that the interrupt stopped has the newest checkpoint."""
+        thread, serde = self._thread, self._recorder.serde
+        for saved in thread.newest_first(None):
+            writes = thread.pending(serde, saved)
+            stopped = [each for _, name, value in writes if name == _INTERRUPT for each in value]
+            if any(each.id == pending.id for each in stopped):
+                state = thread.load(serde, saved).checkpoint["channel_values"]
+                replies = [m for m in state.get("messages", ()) if isinstance(m, AIMessage)]
+                return replies[-1] if replies else self._recorder.last_reply
+        return None
+
+    def _validated(self, request: Mapping[str, Any]) -> Any:
+        """The arguments as the tool will get them, with its defaults."""
+        tool = self._tools.get(request["name"])
+        schema = tool.tool_call_schema if tool else None
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            try:
+                return schema.model_validate(request["args"]).model_dump(mode="json", by_alias=True)
+            except ValidationError:
+                pass  # The tool will refuse them, and the model is told why.
+        return request["args"]
+
+    async def _open_review(self, review: _Review) -> None:
+        decisions, call = review.decisions, review.question.call
+        can_run = "approve" in decisions or "edit" in decisions
+        actions = ["approve"] if can_run else ["respond"] if "respond" in decisions else []
+        usual = seam.GateOptions(
+            body=review.description,
+            actions=actions + ["deny"] * ("reject" in decisions),
+            editable=list(call.arguments) if "edit" in decisions else (),
+        )
+
+        async def options(call: hr.ToolCallBlock) -> seam.GateOptions | Mapping[str, Any]:
+            given = self._gate(call) if self._gate else None
+            chosen = await given if isinstance(given, Awaitable) else given
+            if isinstance(chosen, Mapping):
+                return msgspec.structs.asdict(usual) | dict(chosen)
+            return usual if chosen is None else chosen
+
+        await seam.ask_all(
+            self._turn, [review.question], wait=False, gate=options, deadline=self._deadline
+        )
+
+    def _decision(self, review: _Review, answer: hr.GateResolved) -> dict[str, Any]:
+        key, call = review.question
+        if answer.approved:
+            shown = self._turn.gates[key].arguments
+            if answer.arguments in (None, shown) and "approve" in review.decisions:
+                return {"type": "approve"}
+            edited = {"name": call.name, "args": answer.arguments or shown or {}}
+            return {"type": "edit", "edited_action": edited}
+        if answer.action == "respond" or "reject" not in review.decisions:
+            told = answer.text if answer.action == "respond" else seam.refusal(answer)
+            return {"type": "respond", "message": told or ""}
+        reason = answer.text if answer.action == "deny" else seam.refusal(answer)
+        return {"type": "reject", "message": reason} if reason else {"type": "reject"}
+
+
+def _is_asked(call: ToolCall, request: Mapping[str, Any]) -> bool:
+    if "tool_call_id" in request:
+        return bool(call["id"] == request["tool_call_id"])
+    return (call["name"], call["args"]) == (request["name"], request["args"])
+
+
+def _decisions_in(schema: Any) -> list[str]:
+    """The decisions that the JSON schema of a single call's interrupt allows."""
+    if "discriminator" in schema:
+        return list(schema["discriminator"]["mapping"])
+    return [schema["properties"]["type"]["const"]]
+
+
+def _value(answer: hr.GateResolved) -> Any:
+    """What `interrupt` returns. A gate that closed with no answer counts as denied."""
+    if answer.reason != "answered":
+        return "deny"
+    if answer.approved and answer.arguments is not None:
+        return answer.arguments
+    return answer.action or answer.text or ""

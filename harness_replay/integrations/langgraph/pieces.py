@@ -1,0 +1,110 @@
+"""Values that share their equal parts, so that a checkpoint costs only what is new in it.
+
+A large part is stored once as a numbered piece, and `{"at": n}` stands for it. A long container is
+cut into pieces too: `{"all": n}` stands for the parts in piece n. The cuts depend on the content,
+so an insertion or a removal changes only the pieces around it.
+"""
+
+import hashlib
+import zlib
+from typing import Any
+
+import msgspec
+
+from harness_replay.integrations.langgraph import values
+
+_INLINE_BYTES = 40
+_MEAN_RUN = 8
+_LONG = 24
+
+
+class Pieces:
+    def __init__(self) -> None:
+        self._trees: list[Any] = []
+        self._numbers: dict[bytes, int] = {}
+        self._indexed = 0
+        # By the digest of a packed value. It spares going through what has not changed.
+        self._seen: dict[bytes, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._trees)
+
+    def since(self, first: int) -> list[Any]:
+        return self._trees[first:]
+
+    def extend(self, first: int, trees: list[Any]) -> None:
+        if first != len(self._trees):
+            raise ValueError("it builds on notes that the session does not hold")
+        self._trees += trees
+
+    def store(self, kind: str, data: bytes) -> Any:
+        """The tree for what a serializer gave. New pieces are added."""
+        if kind != values.MSGPACK:
+            return self._piece(values.opaque(kind, data))
+        return self._tree(data)
+
+    def fetch(self, tree: Any) -> tuple[str, bytes]:
+        return values.typed(self._followed(tree)) or (values.MSGPACK, self._pack(tree))
+
+    def _tree(self, data: bytes) -> Any:
+        digest = _digest(data)
+        if digest not in self._seen:
+            if (parts := values.split(data)) is None:
+                tree = values.scalar(data)
+            else:
+                trees = [self._tree(part) for part in parts[1]]
+                tree = values.container(parts[0], self._shortened(trees))
+            self._seen[digest] = self._piece(tree)
+        return self._seen[digest]
+
+    def _shortened(self, trees: list[Any]) -> list[Any]:
+        while len(trees) > _LONG:
+            runs: list[list[Any]] = [[]]
+            for tree in trees:
+                if len(run := runs[-1]) >= _LONG or (len(run) > 1 and _ends_a_run(run[-1])):
+                    runs.append([])
+                runs[-1].append(tree)
+            trees = [{"all": self._number(run)} for run in runs]
+        return trees
+
+    def _piece(self, tree: Any) -> Any:
+        is_small = len(msgspec.json.encode(tree)) <= _INLINE_BYTES
+        return tree if is_small else {"at": self._number(tree)}
+
+    def _number(self, tree: Any) -> int:
+        # Worked out from what is stored, since a redaction may have changed it.
+        for number in range(self._indexed, len(self._trees)):
+            self._numbers[_digest(msgspec.json.encode(self._trees[number]))] = number
+        number = self._numbers.setdefault(_digest(msgspec.json.encode(tree)), len(self._trees))
+        if number == len(self._trees):
+            self._trees.append(tree)
+        self._indexed = len(self._trees)
+        return number
+
+    def _followed(self, tree: Any) -> Any:
+        return self._trees[tree["at"]] if isinstance(tree, dict) and "at" in tree else tree
+
+    def _pack(self, tree: Any) -> bytes:
+        found = self._followed(tree)
+        if isinstance(found, list):
+            return values.join("list", self._parts(found))
+        if isinstance(found, dict) and (kind := next(iter(found))) in ("map", "ext"):
+            return values.join(kind, self._parts(found[kind]))
+        return values.pack(found)
+
+    def _parts(self, trees: list[Any]) -> list[bytes]:
+        parts = []
+        for tree in trees:
+            if isinstance(tree, dict) and "all" in tree:
+                parts += self._parts(self._trees[tree["all"]])
+            else:
+                parts.append(self._pack(tree))
+        return parts
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def _ends_a_run(tree: Any) -> bool:
+    return zlib.crc32(msgspec.json.encode(tree)) % _MEAN_RUN == 0

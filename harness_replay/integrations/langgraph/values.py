@@ -1,0 +1,107 @@
+"""What a LangGraph serializer writes, as JSON, so that its text can be read and redacted.
+
+A serializer gives a type's name and bytes, which are usually MessagePack. Lists and scalars stay
+as they are, and everything else becomes an object with one key:
+
+    {"map": [key, value, ...]}   {"ext": [code, value]}   {"bytes": base64}
+    {"float": "nan"}             {"packed": base64}       {"typed": [name, base64]}
+"""
+
+import base64
+import math
+from typing import Any
+
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from msgspec import DecodeError, Raw, msgpack
+
+MSGPACK = "msgpack"
+_MAX_LEVELS = 24
+_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_items = msgpack.Decoder(list[Raw]).decode
+
+
+def dump(serde: SerializerProtocol, value: object) -> Any:
+    kind, data = serde.dumps_typed(value)
+    return _whole(data, 0) if kind == MSGPACK else opaque(kind, data)
+
+
+def load(serde: SerializerProtocol, tree: Any) -> Any:
+    return serde.loads_typed(typed(tree) or (MSGPACK, pack(tree)))
+
+
+def opaque(kind: str, data: bytes) -> Any:
+    return {"typed": [kind, _text(data)]}
+
+
+def typed(tree: Any) -> tuple[str, bytes] | None:
+    """What `opaque` was given. None for any other tree."""
+    if isinstance(tree, dict) and "typed" in tree:
+        return tree["typed"][0], base64.b64decode(tree["typed"][1])
+    return None
+
+
+def split(data: bytes) -> tuple[str, list[bytes]] | None:
+    """A container's kind and its packed parts. None for a scalar."""
+    if data[0] in _ARRAYS:
+        return "list", [bytes(item) for item in _items(data)]
+    if data[0] in _MAPS:  # Read as an array, since a key may be any value.
+        width = {0xDE: 2, 0xDF: 4}.get(data[0], 0)
+        pairs = int.from_bytes(data[1 : 1 + width]) if width else data[0] & 0x0F
+        array = b"\xdd" + (2 * pairs).to_bytes(4) + data[1 + width :]
+        return "map", [bytes(item) for item in _items(array)]
+    if isinstance(ext := msgpack.decode(data), msgpack.Ext):
+        try:
+            return "ext", [msgpack.encode(ext.code), bytes(msgpack.decode(ext.data, type=Raw))]
+        except DecodeError:
+            return None
+    return None
+
+
+def join(kind: str, parts: list[bytes]) -> bytes:
+    if kind == "ext":
+        return msgpack.encode(msgpack.Ext(msgpack.decode(parts[0]), parts[1]))
+    if kind == "map":
+        return b"\xdf" + (len(parts) // 2).to_bytes(4) + b"".join(parts)
+    return b"\xdd" + len(parts).to_bytes(4) + b"".join(parts)
+
+
+def container(kind: str, parts: list[Any]) -> Any:
+    return parts if kind == "list" else {kind: parts}
+
+
+def scalar(data: bytes) -> Any:
+    value = msgpack.decode(data)
+    if isinstance(value, bytes):
+        return {"bytes": _text(value)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    return value if isinstance(value, str | int | float | None) else {"packed": _text(data)}
+
+
+def pack(tree: Any) -> bytes:
+    match tree:
+        case list():
+            return join("list", [pack(part) for part in tree])
+        case {"bytes": text}:
+            return msgpack.encode(base64.b64decode(text))
+        case {"float": text}:
+            return msgpack.encode(float(text))
+        case {"packed": text}:
+            return base64.b64decode(text)
+        case dict():
+            ((kind, parts),) = tree.items()
+            return join(kind, [pack(part) for part in parts])
+    return msgpack.encode(tree)
+
+
+def _whole(data: bytes, level: int) -> Any:
+    if (parts := split(data)) is None:
+        return scalar(data)
+    if level > _MAX_LEVELS:  # A record may nest only so deep.
+        return {"packed": _text(data)}
+    return container(parts[0], [_whole(part, level + 1) for part in parts[1]])
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
