@@ -63,5 +63,5 @@ def noting(ran):
 
 def shop(model, body, *, mode="batched", before=(), journal=True, more=(), **options):
     middleware = [*before, HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode)]
-    middleware += [JournalMiddleware(repeatable={"search"})] * journal
+    middleware += [JournalMiddleware(repeatable={"search"}, agents={"clerk"})] * journal
     return create_agent(model, [*tools(body), *more], middleware=middleware, **options)

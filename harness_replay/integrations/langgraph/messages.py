@@ -33,6 +33,14 @@ def public(message: BaseMessage) -> hr.Message:
     return hr.Message("system" if isinstance(message, SystemMessage) else "user", blocks)
 
 
+def says_nothing(message: object) -> bool:
+    return (
+        isinstance(message, AIMessage)
+        and not message.invalid_tool_calls
+        and all(isinstance(block, hr.ThinkingBlock) for block in public(message).blocks)
+    )
+
+
 def _blocks(parts: Iterable[Mapping[str, Any]]) -> Iterator[hr.Block]:
     for part in parts:
         if part["type"] == "text" and part["text"]:

@@ -24,14 +24,18 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
     """Records an agent's model calls, and runs each of its tool calls at most once, under `run`.
 
     Put it last in `middleware`, where it sees what the model and the tools really get. The tools
-    named in `repeatable` are run again if they were cut off or raised.
+    named in `repeatable` are run again if they were cut off or raised. `agents` names the tools
+    that do nothing but run an agent with this middleware: they are repeatable, and a re-run enters
+    them.
     """
 
-    def __init__(self, *, repeatable: Collection[str] = ()) -> None:
-        if isinstance(repeatable, str):
-            raise TypeError(f"repeatable holds names; write repeatable={{{repeatable!r}}}")
+    def __init__(self, *, repeatable: Collection[str] = (), agents: Collection[str] = ()) -> None:
+        for names in (repeatable, agents):
+            if isinstance(names, str):
+                raise TypeError(f"give a collection of tools' names, as in {{{names!r}}}")
         super().__init__()
-        self._repeatable = frozenset(repeatable)
+        self._agents = frozenset(agents)
+        self._repeatable = self._agents.union(repeatable)
 
     async def awrap_model_call(
         self,
@@ -55,7 +59,7 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
             return await self._once(recorder, key, request, handler)
         # A fork asks again for an approval that its checkpoint has taken in already.
         question = seam.Question(key, hr.ToolCallBlock(call_id, call["name"]))
-        (answer,) = await seam.ask_all(turn, [question], wait=True) or ()
+        (answer,) = await seam.ask_all(turn, [question], wait=True) or []
         if reason := seam.refusal(answer):
             return result_message(call_id, reason, failed=True, name=call["name"])
         if answer.arguments is not None and answer.arguments != turn.gates[key].arguments:
@@ -80,6 +84,7 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
             call["args"],
             tool_call_id=call_id if inside_tool.get() is None or key in recorder.turn.gates else None,
             repeatable=is_put_off or name in self._repeatable,
+            delegates=name in self._agents,
         )
         if outcome := await claim.begin():
             stored: _Result = results.restored(serde, outcome, call_id, name)

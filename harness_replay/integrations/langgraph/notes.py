@@ -29,11 +29,15 @@ class Begun(seam.Note, kw_only=True):
 
 
 class Finished(seam.Note, kw_only=True):
-    """The checkpoint whose state holds all of the history up to here."""
+    """The checkpoint whose state holds all of the history up to here.
+
+    `unsendable` has the ids of its replies that say nothing, which providers would refuse.
+    """
 
     topic = "langgraph.v1.finished"
 
     checkpoint: str
+    unsendable: list[str] = []
 
 
 NOTES = (Said, Begun, Finished)

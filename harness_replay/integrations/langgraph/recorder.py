@@ -12,7 +12,6 @@ from langchain_core.callbacks import AsyncCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 from langchain_core.outputs import ChatGenerationChunk
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.config import get_config
 from langgraph.runtime import get_runtime
 
 import harness_replay as hr
@@ -90,15 +89,17 @@ class Recorder:
     async def call_model(
         self, request: object, call: Callable[[], Awaitable[ModelResponse[Any]]], *, hidden: bool
     ) -> ModelResponse[Any]:
-        ns: str = get_config()["metadata"]["langgraph_checkpoint_ns"]
-        tool = inside_tool.get()
+        if _streaming.get() is not None:  # A `JournalModel` under the middleware.
+            return await call()
+        info, tool = get_runtime().execution_info, inside_tool.get()
+        assert info is not None
+        ns = info.checkpoint_ns
         # Nodes that run side by side count apart, so their order makes no difference.
         nodes = [part.partition(":")[0] for part in ns.split("|")]
         stem = f"{tool}/" if tool else "".join(f"{node}." for node in nodes[:-1])
         stem += nodes[-1] if hidden else "reply"
-        info = get_runtime().execution_info
-        attempt = (f"{ns} {stem}", info.node_attempt if info else 1)
-        task = f"{ns.rpartition(':')[2]} {self._answered[attempt]} {stem}"
+        attempt = (f"{info.task_id} {stem}", info.node_attempt)
+        task = f"{attempt[0]} {self._answered[attempt]}"
         self._answered[attempt] += 1
         if task not in self._keys_by_task:
             self._keys_by_task[task] = self._new_key(stem)
@@ -143,12 +144,14 @@ class Recorder:
         self, claim: seam.ModelClaim, response: ModelResponse[Any], note: Said, earlier: str | None
     ) -> None:
         reply = next(each for each in response.result if isinstance(each, AIMessage))
-        used = reply.usage_metadata
+        usage = None
+        if used := reply.usage_metadata:
+            usage = hr.Usage(input_tokens=used["input_tokens"], output_tokens=used["output_tokens"])
         await claim.finish(
             hr.Message("assistant", []) if note.hidden else public(reply),
             exact=note,
             model=reply.response_metadata.get("model_name"),
-            usage=hr.Usage(used["input_tokens"], used["output_tokens"]) if used else None,
+            usage=usage,
             # A middleware that asks again has turned the earlier reply down.
             events=[hr.MessagesRetracted(event_ids=[earlier])] if earlier else [],
         )

@@ -24,7 +24,7 @@ def of_agent(request: ModelRequest[Any]) -> dict[str, Any]:
     if request.tool_choice is not None:
         described["tool_choice"] = request.tool_choice
     if (wanted := request.response_format) is not None:
-        schema = wanted.schema
+        schema: Any = wanted.schema
         described["response_format"] = {
             "strategy": type(wanted).__name__,
             "schema": schema if isinstance(schema, dict) else TypeAdapter(schema).json_schema(),
@@ -36,7 +36,8 @@ def of_model(
     model: object, messages: Sequence[BaseMessage], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     while isinstance(model, RunnableBinding):
-        model, settings = model.bound, {**model.kwargs, **settings}
+        settings = {**model.kwargs, **settings}
+        model = model.bound
     own = model.asdict() if isinstance(model, BaseChatModel) else {}
     return {
         "settings": _plain(_without_secrets({**own, **settings})),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any
 
-from langchain_core.messages import BaseMessage, convert_to_messages
+from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
@@ -19,6 +19,7 @@ import harness_replay as hr
 from harness_replay import seam
 from harness_replay.integrations.langgraph import start
 from harness_replay.integrations.langgraph.interrupts import Gates
+from harness_replay.integrations.langgraph.messages import says_nothing
 from harness_replay.integrations.langgraph.notes import NOTES, Begun, Finished, Said
 from harness_replay.integrations.langgraph.recorder import Recorder, Tokens, current, inside_tool
 from harness_replay.integrations.langgraph.saver import JournalSaver
@@ -143,14 +144,14 @@ class _Run:
                 await self.advance(None, options)
             return
         if self._chosen is None:
-            place.head, entries = await start.start(self._turn, self._history, place.thread)
+            place.head, entries, gone = await start.start(self._turn, self._history, place.thread)
         elif place.thread.find("", self._chosen) is None:
             raise ValueError(
                 f"session {self._turn.session_id!r} has no checkpoint {self._chosen!r}; "
                 "take the id from the graph's aget_state_history"
             )
         else:
-            place.head, entries = self._chosen, self._entries
+            place.head, entries, gone = self._chosen, self._entries, ()
         given = dict(input or {})
         if "messages" in self._graph.channels:
             messages = await start.messages_in(self._history, entries, self.recorder.serde)
@@ -158,6 +159,7 @@ class _Run:
                 messages = [message for message in messages if message.id != self._prompt_id]
                 messages += self._with_ids(given["messages"])
             await self._mark_the_beginning(messages)
+            messages[:0] = map(RemoveMessage, gone)
             given |= {"messages": messages} if messages else {}
         if self._chosen is not None and not given:
             await self.advance(None, options, checkpoint_id=self._chosen)
@@ -197,7 +199,9 @@ class _Run:
         if (structured := state.get("structured_response")) is not None:
             self._turn.set_output(to_jsonable_python(structured))
         if self._is_whole and self._place.head is not None:
-            await self._turn.publish(Finished(checkpoint=self._place.head).event())
+            silent = [each.id for each in self._added(state.get("messages")) if says_nothing(each)]
+            note = Finished(checkpoint=self._place.head, unsendable=silent)
+            await self._turn.publish(note.event())
         return {name: state[name] for name in state if name in self._graph.output_channels}
 
     async def _on_checkpoint(self, ns: str, checkpoint: Checkpoint, source: str | None) -> None:
@@ -209,8 +213,13 @@ class _Run:
         await self._show(messages, is_root=not ns)
 
     async def _show(self, messages: object, *, is_root: bool) -> None:
-        if isinstance(messages, list):
-            first = len(messages)
-            while first and getattr(messages[first - 1], "id", "") != self._after:
-                first -= 1
-            await self.recorder.show(messages[first:], is_root=is_root)
+        await self.recorder.show(self._added(messages), is_root=is_root)
+
+    def _added(self, messages: object) -> list[Any]:
+        """The messages after those that the run was given."""
+        if not isinstance(messages, list):
+            return []
+        first = len(messages)
+        while first and getattr(messages[first - 1], "id", "") != self._after:
+            first -= 1
+        return messages[first:]

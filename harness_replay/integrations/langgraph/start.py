@@ -24,6 +24,7 @@ from harness_replay.integrations.langgraph.thread import Thread
 class Start(NamedTuple):
     checkpoint: str | None
     entries: Sequence[seam.HistoryEntry]
+    unsendable: Sequence[str] = ()
 
 
 class Progress(NamedTuple):
@@ -51,10 +52,12 @@ def progress(turn: hr.Turn, history: seam.History, thread: Thread) -> Progress |
 
 async def start(turn: hr.Turn, history: seam.History, thread: Thread) -> Start:
     entries, checkpoint, seq = history.entries, None, 0
+    unsendable: Sequence[str] = ()
     for place in reversed(range(len(entries))):
         entry = entries[place]
         if isinstance(entry.note, Finished) and not history.is_outdated(entry):
             entries, checkpoint, seq = entries[place + 1 :], entry.note.checkpoint, entry.seq
+            unsendable = entry.note.unsendable
             break
     else:
         if entries and entries[0].compacted is not None:  # It replaces the messages alone.
@@ -64,7 +67,7 @@ async def start(turn: hr.Turn, history: seam.History, thread: Thread) -> Start:
             break
         if entry.event.turn_id is None and not history.is_outdated(entry):
             return Start(note.id, _from_the_next_turn(entries, entry.seq, turn.id))
-    return Start(checkpoint, entries)
+    return Start(checkpoint, entries, unsendable)
 
 
 async def _last_finished(turn: hr.Turn, *, before: int) -> tuple[str | None, int]:

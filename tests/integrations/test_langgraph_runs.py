@@ -1,0 +1,337 @@
+"""What `run` does with the features of LangGraph that the check suite does not reach."""
+
+import asyncio
+import operator
+from datetime import timedelta
+from typing import Annotated
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, ToolRuntime, tools_condition
+from langgraph.types import Command, interrupt
+from pydantic import BaseModel
+from typing_extensions import TypedDict
+
+import harness_replay as hr
+from harness_replay import operations
+from harness_replay.integrations.langgraph import JournalMiddleware, JournalModel, JournalSaver, run
+from harness_replay.testing import Recording
+from tests.integrations.langgraph_shop import Model, noting, shop, tools
+from tests.support.providers.shop import shop_model
+
+THREAD = {"configurable": {"thread_id": "chat"}}
+
+
+class Chat:
+    def __init__(self, harness):
+        self.harness, self.ran = harness, []
+        self.body = noting(self.ran.append)
+
+    async def say(self, graph, prompt, *args, **options):
+        async with self.harness.session("chat") as session, session.turn(prompt) as turn:
+            return await run(graph, turn, *args, **options)
+
+    async def answer(self, graph, action="approve", **answer):
+        for gate in await self.harness.open_gates("chat"):
+            await self.harness.answer("chat", gate.id, action, **answer)
+        async with self.harness.session("chat") as session, session.resume() as turn:
+            return await run(graph, turn)
+
+    async def shown(self):
+        messages = (await self.harness.transcript("chat")).messages()
+        return [message.text or message.blocks[0].text for message in messages]
+
+    async def rerun(self, graph, **options):
+        recording = await Recording.capture(self.harness, "chat")
+        await recording.rerun(lambda turn: run(graph, turn), **options)
+
+
+@pytest.fixture
+async def chat():
+    async with hr.connect("memory:") as harness:
+        yield Chat(harness)
+
+
+def prompts(state):
+    return [message.text for message in state["messages"] if isinstance(message, HumanMessage)]
+
+
+async def test_tokens_reach_readers_before_their_step(chat):
+    async def reply(history):
+        return hr.Message.assistant("one two")
+
+    async with chat.harness.session("chat") as session:
+        live = session.subscribe()
+        async with session.turn("hi") as turn:
+            await run(shop(Model(reply=reply), chat.body), turn)
+    seen = [getattr(event, "text", type(event).__name__) async for event, _ in live]
+    assert seen[-4:] == ["one ", "two", "StepDone", "TurnDone"]
+
+
+async def test_time_travel_and_edits_of_the_state_hold_for_later_turns(chat):
+    agent = shop(Model(), chat.body, checkpointer=JournalSaver(chat.harness))
+    await chat.say(agent, "one")
+    after_one = await agent.aget_state(THREAD)
+    await chat.say(agent, "two")
+    assert prompts(await chat.say(agent, "other", config=after_one.config)) == ["one", "other"]
+    await agent.aupdate_state(THREAD, {"messages": [HumanMessage("edit")]})
+    assert prompts(await chat.say(agent, "three")) == ["one", "other", "edit", "three"]
+    assert prompts(await chat.say(agent, "four")) == ["one", "other", "edit", "three", "four"]
+    history = [state async for state in agent.aget_state_history(THREAD)]
+    before_a_reply = [state for state in history if state.next == ("model",)][-1]
+    assert prompts(await chat.say(agent, None, config=before_a_reply.config)) == ["one"]
+    assert (await chat.shown())[-3:] == ["four", "Done.", "Done."]
+
+
+async def test_a_thread_from_before_run_is_taken_over(chat):
+    plain = shop(Model(), chat.body, journal=False, checkpointer=JournalSaver(chat.harness))
+    await plain.ainvoke({"messages": "lookup:1"}, THREAD)
+    assert prompts(await chat.say(shop(Model(), chat.body), "two")) == ["lookup:1", "two"]
+    assert await chat.shown() == ["two", "Done."]
+
+
+class Counted(MessagesState):
+    turns: Annotated[int, operator.add]
+
+
+async def test_a_retraction_takes_the_rest_of_the_state_back_too(chat):
+    builder = StateGraph(Counted).add_node("count", lambda _: {"turns": 1})
+    graph = builder.add_edge(START, "count").compile()
+    for prompt in ("one", "two"):
+        await chat.say(graph, prompt)
+    started = (await chat.harness.transcript("chat")).turns[-1].events[0]
+    async with chat.harness.session("chat") as session:
+        await session.publish(hr.MessagesRetracted(event_ids=[started.event_id]))
+    state = await chat.say(graph, "again")
+    assert (prompts(state), state["turns"]) == (["one", "again"], 2)
+
+
+class Order(TypedDict):
+    order: int
+    answers: list
+
+
+async def test_each_interrupt_of_a_hand_built_graph_is_a_gate(chat):
+    def ask(state):
+        question = {"title": "How much?", "arguments": {"euros": 5}, "editable": ["euros"]}
+        return {"answers": [interrupt("Sure?"), interrupt(question), interrupt([state["order"]])]}
+
+    graph = StateGraph(Order).add_node(ask).add_edge(START, "ask").compile()
+    asked, state = [], await chat.say(graph, "go", {"order": 7})
+    for answer in ({}, {"arguments": {"euros": 3}}, {"action": "deny"}):
+        assert state is None
+        asked += [(gate.title, gate.body) for gate in await chat.harness.open_gates()]
+        state = await chat.answer(graph, **answer)
+    assert asked == [("Sure?", ""), ("How much?", ""), ("Go on?", "[7]")]
+    assert state["answers"] == ["approve", {"euros": 3}, "deny"]
+
+
+def hand_built(model, body):
+    async def think(state):
+        return {"messages": [await JournalModel(model).bind_tools([]).ainvoke(state["messages"])]}
+
+    node = ToolNode(tools(body), awrap_tool_call=JournalMiddleware().awrap_tool_call)
+    builder = StateGraph(MessagesState).add_node(think).add_node("tools", node)
+    builder.add_edge(START, "think").add_conditional_edges("think", tools_condition)
+    return builder.add_edge("tools", "think").compile()
+
+
+def as_a_node(model, body):
+    builder = StateGraph(MessagesState).add_node("clerk", shop(model, body))
+    return builder.add_edge(START, "clerk").compile()
+
+
+@pytest.mark.parametrize("build", [hand_built, as_a_node])
+async def test_a_hand_built_graph_is_shown_recorded_and_re_run(chat, build):
+    for prompt in ("lookup:1", "bye"):
+        await chat.say(build(Model(), chat.body), prompt, stream_nodes={"think"})
+    assert await chat.shown() == ["lookup:1", "Wait.", "lookup 1 ok", "Done.", "bye", "Done."]
+    await chat.rerun(build(Model(reply=None), chat.body))
+    assert chat.ran == ["lookup"]
+
+
+async def test_an_approval_inside_an_agent_that_a_tool_runs_survives_a_restart(chat):
+    def desk(model):
+        @tool
+        async def clerk(order: int) -> str:
+            """Ask the clerk."""
+            given = {"messages": f"lookup:{order} / refund:{order}"}
+            return (await shop(model, chat.body).ainvoke(given))["messages"][-2].text
+
+        return shop(model, chat.body, more=[clerk])
+
+    assert await chat.say(desk(Model()), "clerk:7") is None
+    await chat.answer(desk(Model()), arguments={"order": 8})
+    assert chat.ran == ["lookup", "refund"]
+    _, _, result, _ = await chat.shown()
+    assert result.endswith("refund 8 ok")
+    await chat.rerun(desk(Model(reply=None)))
+    assert chat.ran == ["lookup", "refund"]
+
+
+async def test_a_tool_that_was_cut_off_after_its_own_interrupt_is_not_entered_again(chat):
+    paying = asyncio.Event()
+
+    @tool
+    async def pay(order: int) -> str:
+        """Pay."""
+        chat.ran.append(interrupt("Pay?"))
+        paying.set()
+        await asyncio.Event().wait()
+
+    async def begin():
+        async with chat.harness.session("chat") as s, s.turn("pay:7", resumable=True) as turn:
+            await run(agent, turn)
+
+    agent = shop(Model(), chat.body, more=[pay])
+    await begin()
+    running = asyncio.create_task(chat.answer(agent))
+    await paying.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    state = await chat.answer(agent)
+    assert chat.ran == ["approve"]
+    assert "Outcome unknown" in state["messages"][-2].text
+
+
+async def test_a_tools_own_interrupt_is_re_run_without_the_tool(chat):
+    @tool
+    async def pay(order: int) -> str:
+        """Pay."""
+        chat.ran.append(interrupt("Pay?"))
+        return "paid"
+
+    agent = shop(Model(), chat.body, more=[pay])
+    await chat.say(agent, "pay:7")
+    await chat.answer(agent)
+    await chat.rerun(agent)
+    assert chat.ran == ["approve"]
+
+
+async def test_a_gate_shows_defaults_and_an_expired_one_runs_nothing(chat):
+    @tool
+    async def refund(order: int, euros: int = 10) -> str:
+        """Refund."""
+        pytest.fail("it ran")
+
+    agent = shop(Model(), chat.body, more=[refund])
+    state = await chat.say(agent, "refund:7", wait=True, deadline=timedelta(milliseconds=20))
+    (call,) = (await chat.harness.transcript("chat")).turns[0].tool_calls
+    assert call.gate.arguments == {"order": 7, "euros": 10}
+    assert "Not run" in state["messages"][-2].text
+
+
+async def test_a_command_and_an_artifact_are_used_again(chat):
+    @tool
+    async def count(order: int, runtime: ToolRuntime) -> Command:
+        """Count."""
+        chat.ran.append("count")
+        said = ToolMessage("counted", tool_call_id=runtime.tool_call_id, artifact={"secret": b"\0"})
+        return Command(update={"turns": order, "messages": [said]})
+
+    agent, states = shop(Model(), chat.body, more=[count], state_schema=Counted), []
+
+    async def again(turn):
+        states.append(await run(agent, turn))
+
+    await chat.say(agent, "count:3")
+    await (await Recording.capture(chat.harness, "chat")).rerun(again)
+    assert (states[0]["turns"], states[0]["messages"][2].artifact) == (3, {"secret": b"\0"})
+    assert chat.ran == ["count"]
+
+
+class Verdict(BaseModel):
+    order: int
+
+
+async def test_a_structured_response_is_the_turns_output(chat):
+    async def reply(history):
+        return hr.Message("assistant", [hr.ToolCallBlock("c", "Verdict", {"order": 7})])
+
+    agent = shop(Model(reply=reply), chat.body, response_format=ToolStrategy(Verdict))
+    assert (await chat.say(agent, "judge"))["structured_response"] == Verdict(order=7)
+    assert (await chat.harness.transcript("chat")).turns[0].output == {"order": 7}
+    await chat.rerun(agent)
+
+
+async def test_a_reply_that_a_middleware_turns_down_leaves_the_screen(chat):
+    replies = [OSError("overloaded"), "rude", "polite"]
+
+    async def reply(history):
+        if isinstance(text := replies.pop(0), Exception):
+            raise text
+        return hr.Message.assistant(text)
+
+    class Picky(AgentMiddleware):
+        async def awrap_model_call(self, request, handler):
+            response = await handler(request)
+            return await handler(request) if response.result[0].text == "rude" else response
+
+    retry = ModelRetryMiddleware(initial_delay=0, jitter=False)
+    agent = shop(Model(reply=reply), chat.body, before=[Picky(), retry])
+    await chat.say(agent, "hi")
+    assert await chat.shown() == ["hi", "polite"]
+    await chat.rerun(agent)
+
+
+async def test_no_fork_runs_the_approved_tool_without_a_new_answer(chat):
+    agent = shop(Model(), chat.body)
+    await chat.say(agent, "refund:7")
+    await chat.answer(agent)
+    asked_again = 0
+    for seq in range(1, await chat.harness.store.tip("chat")):
+        fork = await operations.fork_session(chat.harness, "chat", f"fork-{seq}", at_seq=seq)
+        async with chat.harness.session(fork.session_id) as session:
+            for turn_id in fork.paused_turns:
+                async with asyncio.timeout(20), session.resume(turn_id) as turn:
+                    await run(agent, turn)
+                if session.open_gates:
+                    asked_again += 1
+                    await session.answer(session.open_gates[0].id, "deny")
+                    async with session.resume(turn_id) as turn:
+                        await run(agent, turn)
+            async with session.turn("bye") as turn:
+                assert prompts(await run(agent, turn))[-1] == "bye"
+    assert (chat.ran, asked_again > 5) == (["refund"], True)
+
+
+async def test_a_worker_that_closes_hands_the_turn_on_with_no_unknown_outcome(chat):
+    looking, closing = asyncio.Event(), asyncio.Event()
+
+    async def body(name, order):
+        looking.set()
+        await closing.wait()
+        return await chat.body(name, order)
+
+    async def agent(turn):
+        await run(shop(Model(reply=shop_model), body), turn)
+
+    async with hr.Worker(chat.harness, agent):
+        turn_id = await chat.harness.send("chat", "lookup:1 / lookup:2")
+        await looking.wait()
+        asyncio.get_running_loop().call_later(0.05, closing.set)
+    assert (await chat.harness.transcript("chat")).turns[0].status == "paused"
+    async with hr.Worker(chat.harness, agent):
+        turn = await chat.harness.wait("chat", turn_id)
+    assert (turn.status, [call.state for call in turn.tool_calls]) == ("done", ["done", "done"])
+    assert chat.ran == ["lookup", "lookup"]
+
+
+async def test_misuse_is_explained(chat):
+    agent = shop(Model(), chat.body)
+    with pytest.raises(hr.TurnStateError, match="needs a turn"):
+        await agent.ainvoke({"messages": "hi"})
+    with pytest.raises(TypeError, match="InMemorySaver would be ignored"):
+        await chat.say(create_agent(Model(), checkpointer=InMemorySaver()), "hi")
+    with pytest.raises(ValueError, match=r"call interrupt\(\)"):
+        await chat.say(create_agent(Model(), interrupt_before=["model"]), "hi")
+    with pytest.raises(ValueError, match="leave thread_id out"):
+        await chat.say(agent, "hi", config={"configurable": {"thread_id": "other"}})
+    with pytest.raises(ValueError, match="no checkpoint 'nope'"):
+        await chat.say(agent, "hi", config={"configurable": {"checkpoint_id": "nope"}})
