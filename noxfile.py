@@ -101,7 +101,7 @@ def lowest(session: nox.Session, part: str) -> None:
     session.run("uv", "pip", "install", "-q", "--resolution", "lowest-direct", "-e", f".[{extras}]")
     pins = Path(session.create_tmp(), "pins.txt")
     pins.write_text(session.run("uv", "pip", "freeze", "-q", "--exclude-editable", silent=True))
-    tools = [name for name in _groups("test") if part == "frameworks" or not name.startswith("lang")]
+    tools = [name for name in _groups("test") if part == "frameworks" or "lang" not in name]
     session.run("uv", "pip", "install", "-q", "-c", str(pins), *tools)
     others = ["integrations", "test_benchmarks.py", "test_docs.py", "test_public_api.py"]
     ignored = [f"--ignore=tests/{name}" for name in (*others, "web/test_chat_page.py")]

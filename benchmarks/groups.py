@@ -17,6 +17,7 @@ TITLES = {
     "reruns": "Recorded requests and re-runs",
     "pydantic_turns": "Pydantic AI turns",
     "agents_turns": "Turns of a plain loop and of OpenAI agents",
+    "langgraph_bytes": "LangGraph storage",
     "postgres": "PostgreSQL",
     "finding": "Finding sessions",
     "workers": "Workers",

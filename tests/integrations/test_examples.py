@@ -29,7 +29,7 @@ def run(name, *arguments):
 
 
 @pytest.mark.parametrize(
-    "name", ["anthropic", "openai", "pydantic_ai", "openai_agents", "langgraph"]
+    "name", ["anthropic", "openai", "pydantic_ai", "openai_agents", "langgraph", "langgraph_agent"]
 )
 def test_an_example_runs_twice_on_one_store(name, tmp_path):
     for count in (1, 2):

@@ -48,7 +48,9 @@ def agent_for(provider, api, summarize, *, journal, ran=lambda name: None, **opt
 async def talk_without(agent, stream):
     config = {"configurable": {"thread_id": "chat"}}
     for prompt, decision, _ in TALK:
-        inputs = [{"messages": prompt}] + [Command(resume={"decisions": [decision]})] * bool(decision)
+        inputs = [{"messages": prompt}] + [Command(resume={"decisions": [decision]})] * bool(
+            decision
+        )
         for given in inputs:
             await agent.ainvoke(given, config, stream_mode="messages" if stream else "values")
 

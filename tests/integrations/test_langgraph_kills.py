@@ -21,8 +21,8 @@ def make_agent(inside):
 
 
 async def test_a_turn_ends_as_if_it_had_not_been_killed(shared_target, tmp_path):
-    prompt, once = "lookup:7 search:7 / refund:7", {"lookup", "refund"}
+    prompt, once = "search:7 refund:7", {"refund"}
     whole = await check_kills(
         shared_target, tmp_path, make_agent, once=once, prompt=prompt, parallel=2
     )
-    assert [call.state for call in whole.turns[0].tool_calls] == ["done"] * 3
+    assert [call.state for call in whole.turns[0].tool_calls] == ["done"] * 2

@@ -23,6 +23,7 @@ from harness_replay import operations
 from harness_replay.integrations.langgraph import JournalMiddleware, JournalModel, JournalSaver, run
 from harness_replay.testing import Recording
 from tests.integrations.langgraph_shop import Model, noting, shop, tools
+from tests.integrations.write_samples import SAMPLES
 from tests.support.providers.shop import shop_model
 
 THREAD = {"configurable": {"thread_id": "chat"}}
@@ -321,6 +322,15 @@ async def test_a_worker_that_closes_hands_the_turn_on_with_no_unknown_outcome(ch
         turn = await chat.harness.wait("chat", turn_id)
     assert (turn.status, [call.state for call in turn.tool_calls]) == ("done", ["done", "done"])
     assert chat.ran == ["lookup", "lookup"]
+
+
+async def test_a_stored_sample_goes_on(chat):
+    """It has a finished turn, and one that waits to refund order 3."""
+    await operations.import_session(chat.harness, SAMPLES / "langgraph.v1.jsonl")
+    state = await chat.answer(shop(Model(), chat.body))
+    results = [message.text for message in state["messages"] if isinstance(message, ToolMessage)]
+    assert (results, chat.ran) == (["lookup 1 ok", "lookup 2 ok", "refund 3 ok"], ["refund"])
+    assert len(prompts(await chat.say(shop(Model(), chat.body), "bye"))) == 3
 
 
 async def test_misuse_is_explained(chat):

@@ -57,7 +57,9 @@ def random_value(rng, depth=0):
     ]
     if depth > 2 or rng.random() < 0.3:
         return rng.choice(scalars)
-    parts = [random_value(rng, depth + 1) for _ in range(rng.choice([0, 2, 90 if not depth else 3]))]
+    parts = [
+        random_value(rng, depth + 1) for _ in range(rng.choice([0, 2, 90 if not depth else 3]))
+    ]
     return parts if rng.random() < 0.5 else {f"k{n}": part for n, part in enumerate(parts)}
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import json
+import re
 from collections.abc import Awaitable, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -20,7 +22,10 @@ from harness_replay.integrations.langgraph.recorder import Recorder
 from harness_replay.integrations.langgraph.thread import Thread
 
 _INTERRUPT = "__interrupt__"
+_OUR_KEYS = re.compile(r"((reply|message)-\d+\.|interrupt-)\d+$")
 _GATE_FIELDS = ("title", "body", "actions", "tool_call_id", "arguments", "editable", "remember_as")
+
+current_gates: ContextVar["Gates"] = ContextVar("harness_replay.langgraph.gates")
 
 
 class _Review(NamedTuple):
@@ -69,14 +74,30 @@ class Gates:
                 resume[each.id] = {"decisions": decisions} if is_batch else decisions[0]
         return resume
 
-    def _free_key(self, pending: Interrupt, stem: str) -> str:
-        """Gates are numbered, since an interrupt has another id in a re-run."""
-        keys = (f"{stem}-{number}" for number in itertools.count(1))
-        turn = self._turn
-        return next(k for k in keys if k not in turn.gates or turn.private.get(k) == pending.id)
+    async def are_answered(self, *, wait: bool) -> bool:
+        """A fork asks again for an approval that its checkpoint may have taken in already."""
+        known = [_known(key) for key in self._turn.gates if _OUR_KEYS.search(key)]
+        return await seam.ask_all(self._turn, known, wait=wait) is not None
 
-    async def _open(self, pending: Interrupt) -> seam.Question:
-        key, value = self._free_key(pending, "interrupt"), pending.value
+    async def enter(self, tool_key: str) -> None:
+        """Tie a tool's earlier questions to the attempt that may finish it."""
+        known = [_known(key) for key in self._turn.gates if key.startswith(f"{tool_key}/")]
+        await seam.ask_all(self._turn, known, wait=False)
+
+    async def open_inside(self, tool_key: str, pending: Sequence[Interrupt]) -> None:
+        """A tool's own questions are named after it, since a re-run skips them with the tool."""
+        for each in pending:
+            if not _asked_in(each):
+                await self._open(each, f"{tool_key}/")
+
+    def _key_of(self, pending: Interrupt, prefix: str) -> str:
+        """Gates are numbered, since an interrupt has another id in a re-run."""
+        known = (key for key, private in self._turn.private.items() if private == pending.id)
+        numbered = (f"{prefix}interrupt-{number}" for number in itertools.count(1))
+        return next(known, None) or next(key for key in numbered if key not in self._turn.gates)
+
+    async def _open(self, pending: Interrupt, prefix: str = "") -> seam.Question:
+        key, value = self._key_of(pending, prefix), pending.value
         if key not in self._turn.gates:
             fields: dict[str, Any]
             if isinstance(value, str):
@@ -87,19 +108,14 @@ class Gates:
                 body = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
                 fields = {"title": "Go on?", "body": body}
             await self._turn.open_gate(key, **fields, private=pending.id, deadline=self._deadline)
-        return seam.Question(key, hr.ToolCallBlock("", ""))
+        return _known(key)
 
     async def _reviews(self, pending: Interrupt) -> list[_Review]:
-        match pending.value:
-            case {"action_requests": [*asked], "review_configs": [*configs]}:
-                allowed = [config["allowed_decisions"] for config in configs]
-            case {"type": "tool_approval", "tool_call_id": _}:
-                asked, allowed = [pending.value], [_decisions_in(pending.response_schema)]
-            case _:
-                return []
+        if not (asked := _asked_in(pending)):
+            return []
         reply = await asyncio.to_thread(self._last_reply, pending)
         calls, reviews = list(reply.tool_calls if reply else ()), []
-        for place, (request, decisions) in enumerate(zip(asked, allowed, strict=True), 1):
+        for place, (request, decisions) in enumerate(asked, 1):
             call = next((call for call in calls if _is_asked(call, request)), None)
             key = None
             if reply is not None and call is not None:
@@ -168,6 +184,20 @@ class Gates:
             return {"type": "respond", "message": told or ""}
         reason = answer.text if answer.action == "deny" else seam.refusal(answer)
         return {"type": "reject", "message": reason} if reason else {"type": "reject"}
+
+
+def _known(key: str) -> seam.Question:
+    return seam.Question(key, hr.ToolCallBlock("", ""))
+
+
+def _asked_in(pending: Interrupt) -> list[tuple[Any, Sequence[str]]]:
+    """The calls that `HumanInTheLoopMiddleware` asks about, each with the decisions it allows."""
+    match pending.value:
+        case {"action_requests": [*asked], "review_configs": [*configs]}:
+            return [(a, c["allowed_decisions"]) for a, c in zip(asked, configs, strict=True)]
+        case {"type": "tool_approval", "tool_call_id": _}:
+            return [(pending.value, _decisions_in(pending.response_schema))]
+    return []
 
 
 def _is_asked(call: ToolCall, request: Mapping[str, Any]) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import ToolException
-from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 import harness_replay as hr
 from harness_replay import seam
 from harness_replay.integrations.langgraph import requests, results
+from harness_replay.integrations.langgraph.interrupts import current_gates
 from harness_replay.integrations.langgraph.messages import result_message, with_remark
 from harness_replay.integrations.langgraph.recorder import Recorder, current, inside_tool
 
@@ -57,7 +58,6 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
         )
         if key not in turn.gates:
             return await self._once(recorder, key, request, handler)
-        # A fork asks again for an approval that its checkpoint has taken in already.
         question = seam.Question(key, hr.ToolCallBlock(call_id, call["name"]))
         (answer,) = await seam.ask_all(turn, [question], wait=True) or []
         if reason := seam.refusal(answer):
@@ -82,7 +82,9 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
             key,
             name,
             call["args"],
-            tool_call_id=call_id if inside_tool.get() is None or key in recorder.turn.gates else None,
+            tool_call_id=call_id
+            if inside_tool.get() is None or key in recorder.turn.gates
+            else None,
             repeatable=is_put_off or name in self._repeatable,
             delegates=name in self._agents,
         )
@@ -92,7 +94,7 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
         inside = inside_tool.set(key)
         try:
             with claim.running():
-                result = await handler(request)
+                result = await _call(key, request, handler)
             if isinstance(result, ToolMessage) and result.status == "error":
                 await claim.fail(ToolException(str(result.text)), told=str(result.text))
             else:
@@ -109,6 +111,16 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
         finally:
             inside_tool.reset(inside)
             claim.abandon()
+
+
+async def _call(key: str, request: ToolCallRequest, handler: _RunTool) -> _Result:
+    gates = current_gates.get()
+    await gates.enter(key)
+    try:
+        return await handler(request)
+    except GraphInterrupt as stop:
+        await gates.open_inside(key, stop.args[0])
+        raise
 
 
 def _recorder() -> Recorder:

@@ -68,5 +68,7 @@ def _message(message: BaseMessage) -> dict[str, Any]:
 def _plain(value: object) -> Any:
     """An object with no JSON form is recorded by its class, since its repr may hold an address."""
     return to_jsonable_python(
-        value, bytes_mode="base64", fallback=lambda odd: getattr(odd, "__name__", type(odd).__name__)
+        value,
+        bytes_mode="base64",
+        fallback=lambda odd: getattr(odd, "__name__", type(odd).__name__),
     )

@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 import harness_replay as hr
 from harness_replay import seam
 from harness_replay.integrations.langgraph import start
-from harness_replay.integrations.langgraph.interrupts import Gates
+from harness_replay.integrations.langgraph.interrupts import Gates, current_gates
 from harness_replay.integrations.langgraph.messages import says_nothing
 from harness_replay.integrations.langgraph.notes import NOTES, Begun, Finished, Said
 from harness_replay.integrations.langgraph.recorder import Recorder, Tokens, current, inside_tool
@@ -62,9 +62,14 @@ async def run(
     gates = Gates(running.recorder, saver.place.thread, _tools_of(graph), gate, deadline)
     options: dict[str, Any] = {"context": context, "stream_mode": "messages" if stream else []}
     options["callbacks"] = [Tokens(turn, stream_nodes)]
-    tokens = current.set(running.recorder), inside_tool.set(None)
+    tokens = current.set(running.recorder), inside_tool.set(None), current_gates.set(gates)
     try:
-        await running.begin(input, options)
+        if (state := await running.restore()) is None:
+            await running.begin(input, options)
+        elif not state.interrupts:
+            if not await gates.are_answered(wait=wait):
+                return None
+            await running.advance(None, options)
         while (state := await running.state()).interrupts:
             if (answers := await gates.answers(state.interrupts, wait=wait)) is None:
                 return None
@@ -73,6 +78,7 @@ async def run(
     finally:
         current.reset(tokens[0])
         inside_tool.reset(tokens[1])
+        current_gates.reset(tokens[2])
         await saver.settled()
 
 
@@ -133,16 +139,18 @@ class _Run:
     async def state(self) -> Any:
         return await self._graph.aget_state(self._config)
 
+    async def restore(self) -> Any:
+        """The state in which the turn's graph stopped. None if it has not begun."""
+        if (reached := start.progress(self._turn, self._history, self._place.thread)) is None:
+            return None
+        self._place.head, self._is_whole = reached
+        state = await self.state()
+        if state.metadata["source"] != "input":
+            await self._show(state.values.get("messages"), is_root=True)
+        return state
+
     async def begin(self, input: Mapping[str, Any] | None, options: dict[str, Any]) -> None:
         place = self._place
-        if reached := start.progress(self._turn, self._history, place.thread):
-            place.head, self._is_whole = reached
-            state = await self.state()
-            if state.metadata["source"] != "input":
-                await self._show(state.values.get("messages"), is_root=True)
-            if not state.interrupts:
-                await self.advance(None, options)
-            return
         if self._chosen is None:
             place.head, entries, gone = await start.start(self._turn, self._history, place.thread)
         elif place.thread.find("", self._chosen) is None:

@@ -21,7 +21,7 @@ from harness_replay.integrations.langgraph.pieces import Pieces
 
 
 class Stored(seam.Note, kw_only=True):
-    """`pieces` are those that it adds, numbered from `first`. The name keeps it out of histories."""
+    """`pieces` are those that it adds, numbered from `first`. Its topic is in no history."""
 
     id: str
     ns: str = ""
