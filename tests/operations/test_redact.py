@@ -233,8 +233,9 @@ async def test_a_cancelled_redaction_is_whole_or_undone(harness):
 @pytest.mark.parametrize("moment", ["writing", "replaced"])
 async def test_a_killed_redaction_is_whole_or_undone(shared_target, connect, moment):
     harness = await connect(shared_target)
-    await helpers.add_batches(harness, 2, size=1, chars=600_000)
-    await helpers.add_batches(harness, 2, size=1, chars=4)
+    async with (await connect(shared_target, offload_bytes=4096)).session("chat") as session:
+        for chars in (5000, 5000, 0, 0):
+            await session.publish(Note(text="xxxx" + "." * chars))
     await helpers.run_until_killed("redact", shared_target, moment)
     seen = {event.text[:4] async for event, _ in harness.history("chat")}
     assert seen == {"xxxx" if moment == "writing" else MARK[:4]}
