@@ -268,7 +268,8 @@ async def test_an_ag_ui_snapshot_ends_at_a_page_but_holds_the_turn_that_it_follo
         async with client.stream("POST", "/ag-ui", json=run_input()) as response:
             async for frame in frames_in(response):
                 if frame.data["type"] == "MESSAGES_SNAPSHOT":
-                    return [m["id"] for m in frame.data["messages"] if m["role"] == "user"]
+                    break
+        return [m["id"] for m in frame.data["messages"] if m["role"] == "user"]
 
     async with memory.session("chat") as session:
         for name in "abc":
