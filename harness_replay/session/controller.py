@@ -58,9 +58,15 @@ class StandIn(Protocol):
     def abandoning(self, work: "KeyedWork[Any]") -> None: ...
 
     async def open_gate(
-        self, gate: ev.Gate, store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]]
+        self,
+        key_id: str,
+        gate: ev.Gate,
+        store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]],
     ) -> ev.Gate:
-        """Await `store` with the gate's answer, or with None to leave it open."""
+        """Await `store` with the gate's answer, or with None to leave it open.
+
+        `key_id` is the id that its key gives. A gate that is asked again has another.
+        """
 
     def paused_at(self, gate: ev.Gate) -> bool:
         """Whether the recorded turn paused before this gate had its answer."""

@@ -36,10 +36,13 @@ class KeyedWork(Generic[T]):
             self.outer.inner[record_id] = None
         self._lock = run.lock_of(record_id)
         self._holds_key = False
+        # How many answers the turn's code had when it asked for this work.
+        self.answers_before = 0
 
     async def begin(self) -> Finished[T] | None:
         """Gives the stored result, or None if the work is the caller's to do."""
         self.run.check_running()
+        self.answers_before = len(self.run.answers)
         await self._lock.acquire()
         self._holds_key = True
         try:

@@ -92,7 +92,11 @@ def _with_text(name: str, base: type[Exception], text: str) -> type[Exception]:
 
 
 def _instance(cls: type[Exception], text: str, details: Raised | None) -> Exception:
-    error = cls.__new__(cls)
+    # Pydantic's ValidationError can be made in no other way.
+    make = getattr(cls, "from_exception_data", None)
+    error: Exception = make(cls.__name__, []) if make else cls.__new__(cls)
     error.args = (text,) if details is None or details.args is None else tuple(details.args)
+    if isinstance(error, OSError) and len(error.args) == 2:
+        error.errno, error.strerror = error.args
     vars(error).update(details.attributes if details else {})
     return error

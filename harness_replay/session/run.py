@@ -177,12 +177,12 @@ class TurnRun:
 
     async def open_gate(self, record: GatePreparedRecord) -> ev.Gate:
         self.stop_if_pausing()
-        record = self.records.with_free_id(record)
+        key_id, record = record.gate.id, self.records.with_free_id(record)
         if (tool := tool_var.get()) is not None:
-            tool.inner[record.gate.id] = None
+            tool.inner[key_id] = None
         if (stand_in := self.control.stand_in) is None or record.gate.key in self.gates:
             return await self._store_gate(record, None)
-        return await stand_in.open_gate(record.gate, partial(self._store_gate, record))
+        return await stand_in.open_gate(key_id, record.gate, partial(self._store_gate, record))
 
     async def _store_gate(
         self, record: GatePreparedRecord, answer: ev.GateResolved | None

@@ -19,6 +19,9 @@ _SHOWN_SEQS = 8
 # Past this many items or lines, lining two lists up costs more than it explains.
 _MAX_ALIGNED = 2000
 _INDEX = re.compile(r"\[\d+\]")
+_FIRST_NAME = re.compile(
+    r"(?:request|tool|arguments|question|order|call|ending|output|result|error|outcome)\b"
+)
 _ABSENT: Any = object()
 
 
@@ -151,8 +154,11 @@ class Comparer:
         self._masks = [_mask_pattern(pattern) for pattern in listed(mask, "mask")]
         self._normalize = normalize
 
+    def ignores(self, path: str) -> bool:
+        return any(pattern.match(path) for pattern in self._ignored)
+
     def differences(self, seq: int, path: str, expected: Any, got: Any) -> Iterator[Difference]:
-        if any(pattern.match(path) for pattern in self._ignored):
+        if self.ignores(path):
             return
         if expected is _ABSENT:
             yield Difference(seq=seq, path=path, expected=None, got=got, kind="extra")
@@ -208,7 +214,8 @@ def _member(name: object) -> str:
 def _path_pattern(pattern: str) -> re.Pattern[str]:
     """It also matches what lies inside that place, and may leave out the path's first name."""
     body = ".*".join(map(re.escape, pattern.split("*")))
-    return re.compile(rf"(?:\w+\.)?{body}(?:$|[.\[])", re.DOTALL)
+    first = "" if _FIRST_NAME.match(pattern) else r"(?:\w+\.)?"
+    return re.compile(rf"{first}{body}(?:$|[.\[])", re.DOTALL)
 
 
 def _mask_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -16,7 +16,7 @@ from harness_replay.testing.recorded import Attempt, ModelAttempt, RecordedTurn
 IDLE_SECONDS = 0.5
 
 
-def _ran_side_by_side(turn: RecordedTurn) -> bool:
+def ran_side_by_side(turn: RecordedTurn) -> bool:
     return any(
         later.seq < (earlier.end_seq or turn.last_seq)
         # The start of a model call has no record, only a time.
@@ -30,7 +30,7 @@ class Pacing:
         ending = (attempt for attempt in required if attempt.has_outcome)
         self._due = deque(sorted(ending, key=lambda attempt: attempt.end_seq or 0))
         self._ended: set[Attempt] = set()
-        self._keeps_order = _ran_side_by_side(turn)
+        self._keeps_order = ran_side_by_side(turn)
         self._changed = _tasks.Doorbell()
         self.real_tools = 0
 

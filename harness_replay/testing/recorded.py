@@ -109,6 +109,7 @@ class RecordedTurn:
     # By stretch, the last seq at which its code stored a step or began something.
     last_moves: dict[int, int] = field(default_factory=dict)
     has_replies: bool = False
+    follows_model_calls: bool = False
     # Running it again leaves later turns what the recording left them.
     stands_alone: bool = True
 
@@ -116,6 +117,16 @@ class RecordedTurn:
     def was_cut_short(self) -> bool:
         """Its code was stopped from outside, so the recording cannot say what it did next."""
         return not isinstance(self.ending, ev.TurnDone) and self.error is None
+
+    @property
+    def is_history_only(self) -> bool:
+        """Its replies were imported, came unprompted, or are from before calls were recorded."""
+        by_an_agent = self.start.resumable or (self.follows_model_calls and self.start.message)
+        return self.has_replies and not (self.calls_a_model or by_an_agent)
+
+    @property
+    def calls_a_model(self) -> bool:
+        return any(isinstance(attempt, ModelAttempt) for attempt in self.attempts)
 
     def went_on_after(self, attempt: Attempt) -> bool:
         """Whether the run of its code that made an attempt did anything after that had ended."""
@@ -148,7 +159,10 @@ def recorded_turns(records: Sequence[StoredRecord]) -> list[RecordedTurn]:
             reader.add(stored.record.event, stored.seq)
         if stored.end:
             reader.end_batch()
+    follows_model_calls = False
     for turn in reader.turns:
+        turn.follows_model_calls = follows_model_calls
+        follows_model_calls |= turn.calls_a_model
         turn.context = reader.contexts.get(turn.id, {})
         latest = {attempt.id: attempt.stretch for attempt in turn.attempts}
         # A re-run does not crash, so it makes the attempts that the turn's last run of a key made.
@@ -251,7 +265,12 @@ class _Reader:
             if tool_call := self._latest.get(keys.tool_arguments(keys_of, event.key)):
                 tool_call.end_seq, tool_call.time = seq, event.created_at
         elif isinstance(event, ev.GateOpened):
-            self._begin(turn, Question(id=event.gate.id, seq=seq, gate=event.gate, **place))
+            id_ = keys.gate(keys_of, event.gate.key)
+            # A fork asks again, and then only the later answer counts.
+            if (earlier := self._latest.get(id_)) is not None and earlier in turn.attempts:
+                turn.attempts.remove(earlier)
+            self._begin(turn, Question(id=id_, seq=seq, gate=event.gate, **place))
+            self._latest[event.gate.id] = self._latest[id_]
         elif isinstance(event, ev.GateResolved):
             question = self._latest.get(event.gate_id)
             if isinstance(question, Question) and event.reason in ("answered", "expired"):

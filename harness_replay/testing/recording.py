@@ -91,6 +91,7 @@ class Recording:
         mask: Iterable[str | re.Pattern[str]] = (),
         normalize: Normalize | None = None,
         run_tools: Iterable[str] = (),
+        agent_name: str | None = None,
         all_differences: bool = False,
     ) -> RerunResult:
         """Await `agent(turn)` for each recorded turn, in memory, with no model and no tool.
@@ -101,9 +102,11 @@ class Recording:
         `ignore` lists paths to leave out, in which `*` stands for any text. Text that a regular
         expression in `mask` matches is no difference, and nor are values that
         `normalize(path, value)` makes equal. The tools that `run_tools` names run for real, and
-        their results are compared. Cancelling this changes nothing.
+        their results are compared. With `agent_name`, only the turns that were sent to that name
+        are run, and the others are their history. Cancelling this changes nothing.
         """
-        rerun = Rerun(contents_of(self), agent, Comparer(ignore, mask, normalize), run_tools)
+        comparer = Comparer(ignore, mask, normalize)
+        rerun = Rerun(contents_of(self), agent, comparer, run_tools, agent_name)
         await rerun.run(all_differences=all_differences)
         if rerun.differences:
             raise rerun.error(rerun.differences if all_differences else rerun.differences[:1])
@@ -118,6 +121,7 @@ class Recording:
         mask: Iterable[str | re.Pattern[str]] = (),
         normalize: Normalize | None = None,
         run_tools: Iterable[str] = (),
+        agent_name: str | None = None,
     ) -> list[Difference]:
         """`rerun`, and if only requests differ, export the session to `path` with the new ones.
 
@@ -126,7 +130,7 @@ class Recording:
         this is cancelled, a path keeps its old content or has all of the new.
         """
         contents = contents_of(self)
-        rerun = Rerun(contents, agent, Comparer(ignore, mask, normalize), run_tools)
+        rerun = Rerun(contents, agent, Comparer(ignore, mask, normalize), run_tools, agent_name)
         await rerun.run(all_differences=True)
         if others := [d for d in rerun.differences if not d.path.startswith("request")]:
             error = rerun.error(others)

@@ -53,12 +53,18 @@ class RerunResult:
 
 class Rerun:
     def __init__(
-        self, contents: Contents, agent: Agent, comparer: Comparer, run_tools: Iterable[str]
+        self,
+        contents: Contents,
+        agent: Agent,
+        comparer: Comparer,
+        run_tools: Iterable[str],
+        agent_name: str | None,
     ) -> None:
         if not callable(agent):
             raise TypeError("pass the agent's function, as in rerun(agent), without calling it")
         self._contents = contents
         self._agent = agent
+        self._agent_name = agent_name
         self._comparer = comparer
         self._run_tools = frozenset(listed(run_tools, "run_tools"))
         self._requests = requests_of(contents)
@@ -70,11 +76,13 @@ class Rerun:
 
     async def run(self, *, all_differences: bool) -> None:
         session_id, records = self._contents.session_id, self._contents.records
-        turns = recorded_turns(records)
+        name = self._agent_name
+        turns = [turn for turn in recorded_turns(records) if name in (None, turn.start.agent)]
         if not any(has_request(attempt) for turn in turns for attempt in turn.attempts):
+            whose = "" if name is None else f" of the agent {name!r}"
             raise NoRecordedRequestsError(
-                f"session {session_id!r} has no recorded requests; record one whose model calls "
-                "go through turn.model() or an integration, with record_requests left on",
+                f"session {session_id!r} has no recorded requests{whose}; record one whose model "
+                "calls go through turn.model() or an integration, with record_requests left on",
                 session_id=session_id,
             )
         copied = 0
@@ -112,7 +120,8 @@ class Rerun:
         if not isinstance(error, (Exception, type(None))):
             raise error
         found = stand_in.judge_ending(error, None if code.cancelled() or error else code.result())
-        self.differences += sorted(found, key=lambda difference: difference.seq)
+        kept = (difference for difference in found if not self._comparer.ignores(difference.path))
+        self.differences += sorted(kept, key=lambda difference: difference.seq)
         self.new_requests |= stand_in.new_requests
         if error is not None:
             self._errors |= dict.fromkeys((difference.seq for difference in found), error)

@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NoReturn
 
 import anyio
@@ -17,12 +18,13 @@ from harness_replay.events.messages import Message
 from harness_replay.events.model_calls import ModelReply
 from harness_replay.events.request_diff import encode
 from harness_replay.journal.model_calls import RequestReader
+from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
 from harness_replay.session.models import ModelWork
 from harness_replay.session.raised import describe, recreated
 from harness_replay.session.tools import ToolWork
 from harness_replay.testing.differences import Comparer, Difference
-from harness_replay.testing.pacing import Pacing
+from harness_replay.testing.pacing import Pacing, ran_side_by_side
 from harness_replay.testing.recorded import (
     Attempt,
     ModelAttempt,
@@ -58,6 +60,9 @@ class TurnStandIn:
         self._real: dict[KeyedWork[Any], ToolAttempt] = {}
         self._entered: dict[KeyedWork[Any], ToolAttempt] = {}
         self._questions: dict[str, Question] = {}
+        self._answered = [a for a in self._awaited if isinstance(a, Question) and a.answer]
+        # The tools that began before an answer which they had waited for.
+        self._overtaken: dict[Question, ToolAttempt] = {}
         self.used: list[Attempt] = []
         self.differences: list[Difference] = []
         # By the seq of their notes, the requests that differ.
@@ -121,13 +126,17 @@ class TurnStandIn:
             unused.append(attempt)
 
     async def open_gate(
-        self, gate: ev.Gate, store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]]
+        self,
+        key_id: str,
+        gate: ev.Gate,
+        store: Callable[[ev.GateResolved | None], Awaitable[ev.Gate]],
     ) -> ev.Gate:
-        question = await self._take(gate.id, _named("question", gate.key))
+        question = await self._take(key_id, _named("question", gate.key))
         assert isinstance(question, Question)
         self._questions[gate.id] = question
         await self._compare(question.seq, "question", _asked(question.gate), _asked(gate))
-        opened = await store(question.answer)
+        ids = {"gate_id": gate.id, "event_id": keys.gate_resolved(gate.id)}
+        opened = await store(question.answer and msgspec.structs.replace(question.answer, **ids))
         self._pacing.end(question)
         return opened
 
@@ -144,7 +153,7 @@ class TurnStandIn:
 
     def judge_ending(self, error: Exception | None, output: Any) -> list[Difference]:
         """Once the code has left the turn, with this exception or this output."""
-        turn, found = self._turn, self.differences
+        turn, found = self._turn, [*self.differences, *self._out_of_order()]
         if self.has_stopped:
             return found
         expected = "failed: " + turn.error if turn.error is not None else "done"
@@ -161,6 +170,13 @@ class TurnStandIn:
         elif isinstance(turn.ending, ev.TurnDone):
             found += self._comparer.differences(turn.last_seq, "output", turn.ending.output, output)
         return found
+
+    def _out_of_order(self) -> Iterator[Difference]:
+        for question, tool in self._overtaken.items():
+            if question not in self._awaited:  # Otherwise it is missing altogether.
+                asked, called = f"answer to the {_name_of(question)}", _name_of(tool)
+                pair = f"{asked}, then {called}", f"{called}, then {asked}"
+                yield from self._comparer.differences(tool.seq, "order", *pair)
 
     def _missing(self) -> Iterator[Difference]:
         for attempt in self._awaited:
@@ -184,9 +200,9 @@ class TurnStandIn:
     async def _refuse(self, what: str) -> NoReturn:
         """The recording has no such call."""
         turn = self._turn
-        if turn.has_replies and not any(isinstance(a, ModelAttempt) for a in turn.attempts):
+        if turn.is_history_only:
             self.differences.clear()
-            await self._halt()  # An imported turn, or one from before model calls were recorded.
+            await self._halt()
         # A call that a crash or another call's failure cut off need not have left a trace.
         if turn.was_cut_short:
             await self._pacing.wait_for_the_rest()
@@ -267,6 +283,19 @@ class TurnStandIn:
         await self._compare(attempt.seq, "tool", attempt.started.name, work.started.name)
         pair = _flat(attempt.arguments), _flat(work.arguments)
         await self._compare(attempt.seq, "arguments", *pair)
+        known = set(islice(work.run.answers, work.answers_before))
+        for question in self._answered:
+            if question.gate.key not in known and self._held_back(question, work, attempt):
+                self._overtaken.setdefault(question, attempt)
+
+    def _held_back(self, question: Question, work: ToolWork, tool: ToolAttempt) -> bool:
+        """Whether the recorded call waited for the answer."""
+        if question.turn_id != tool.turn_id or (question.end_seq or 0) > tool.first_seq:
+            return False
+        if question.gate.tool_call_id and tool.started.tool_call_id:
+            return question.gate.tool_call_id == tool.started.tool_call_id
+        # Nothing says which tool it was for, so it may be any side effect that came after it.
+        return work.policy == "at most once" and not ran_side_by_side(self._turn)
 
     async def _answer_tool(self, work: ToolWork, attempt: Attempt) -> Finished[Any] | None:
         assert isinstance(attempt, ToolAttempt)

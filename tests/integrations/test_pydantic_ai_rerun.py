@@ -12,6 +12,7 @@ from pydantic_ai import (
     ModelResponse,
     TextPart,
     Tool,
+    ToolReturn,
     models,
 )
 from pydantic_ai.capabilities import AbstractCapability, ModelFallback, ProcessHistory
@@ -236,3 +237,15 @@ async def test_run_stream_with_the_real_openai_client(harness, session, monkeypa
                 await run(turn)
         await (await Recording.capture(harness, "chat")).rerun(run)
     assert (len(requests), store.ran) == (3, ["refund:7"])
+
+
+async def test_a_tool_that_runs_for_real_is_compared_without_timestamps(harness, session):
+    def agent(state, *replies):
+        look = Tool(lambda: ToolReturn(state, content="See the label."), name="look")
+        return Agent(playing(*replies), tools=[look])
+
+    await agent("sent", [call("look")], "Sent.").run("Where?", capabilities=[Journal(session)])
+    recording = await Recording.capture(harness, "chat")
+    await recording.rerun(function_of(agent("sent")), run_tools=["look"])
+    with pytest.raises(DivergenceError, match="lost"):
+        await recording.rerun(function_of(agent("lost")), run_tools=["look"])

@@ -1,6 +1,7 @@
 """The providers' real clients, against a strict mock of their services on loopback."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import os
@@ -405,3 +406,75 @@ async def test_a_kill_at_any_moment(api, provider, shared_target, tmp_path, monk
         shared_target, tmp_path, killable_loop, once={"search", "refund"}, prompt=prompt
     )
     assert [call.state for call in whole.turns[0].tool_calls] == ["done"] * 3
+
+
+async def test_a_retry_asks_again_what_an_interrupt_left_unanswered(harness, loop):
+    tools = Tools()
+    async with hr.Worker(harness, agent_of(loop, tools, approve={"refund"})):
+        turn_id = await harness.send("chat", "refund:7")
+        for _ in range(2):
+            await harness.wait("chat", turn_id)
+            await harness.interrupt("chat")
+            assert (await harness.wait("chat", turn_id)).status == "interrupted"
+            turn_id = await harness.retry("chat", turn_id)
+        await harness.wait("chat", turn_id)
+        assert tools.ran == []
+        [gate] = await harness.open_gates("chat")
+        await harness.answer("chat", gate.id, "approve")
+        assert (await harness.wait("chat", turn_id)).status == "done"
+    assert tools.ran == [("refund", 40)]
+    recording = await Recording.capture(harness, "chat")
+    await recording.rerun(agent_of(loop, tools, approve={"refund"}))
+
+
+async def is_risky(call):
+    return call.name == "refund"
+
+
+@pytest.mark.parametrize("api", ["chat"])
+@pytest.mark.parametrize("approve", [lambda: (name for name in ["refund"]), lambda: is_risky])
+async def test_approve_may_be_a_generator_or_an_async_function(harness, loop, approve):
+    tools = Tools()
+    async with harness.session("chat") as session:
+        await converse(
+            session, agent_of(loop, tools, approve=approve()), "lookup:7 refund:7", "deny"
+        )
+    assert tools.ran == ["lookup"]
+
+
+@pytest.mark.parametrize("api", ["chat"])
+async def test_a_tool_whose_result_is_no_json_has_not_failed(harness, loop, provider):
+    circular = {"paid": 40}
+    circular["self"] = circular
+    tools = {"refund": lambda order: circular, "lookup": lambda order: {"file": "caf\udce9"}}
+    async with harness.session("chat") as session:
+        await converse(session, agent_of(loop, tools), "lookup:7 refund:7")
+        assert [c.state for c in (await session.transcript()).turns[0].tool_calls] == ["done"] * 2
+    found, paid = (message["content"] for message in sent(provider, loop)[-2:])
+    assert ("caf" in found, "40" in paid) == (True, True)
+
+
+@pytest.mark.parametrize("api", ["chat"])
+async def test_any_collection_in_a_request_is_recorded(harness, loop):
+    def agent_with(system):
+        async def agent(turn):
+            journal = loop.Journal(turn, loop.client)
+            said = {"role": "system", "content": system}
+            messages = collections.deque([said, *await journal.history()])
+            await journal.create(model="small", messages=messages)
+
+        return agent
+
+    async with harness.session("chat") as session:
+        await converse(session, agent_with("Help."), "Hello")
+    with pytest.raises(DivergenceError, match=r"request.messages\[0\].content"):
+        await (await Recording.capture(harness, "chat")).rerun(agent_with("Refuse."))
+
+
+@pytest.mark.parametrize("api", ["chat"])
+async def test_a_rerun_does_not_log_a_recorded_failure(harness, loop, caplog):
+    agent = agent_of(loop, {"lookup": lambda order: 1 / 0})
+    async with harness.session("chat") as session:
+        await converse(session, agent, "lookup:7")
+    await (await Recording.capture(harness, "chat")).rerun(agent)
+    assert caplog.messages.count("the tool 'lookup' failed") == 1

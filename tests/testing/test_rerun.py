@@ -3,9 +3,11 @@ import contextlib
 import pickle
 import random
 
+import pydantic
 import pytest
 
 import harness_replay as hr
+from harness_replay.operations import fork_session
 from harness_replay.testing import (
     DivergenceError,
     NoRecordedRequestsError,
@@ -444,3 +446,74 @@ async def test_accepting_new_requests_keeps_everything_else(refunds, tmp_path):
     assert accepted.deliveries == refunds.deliveries
     assert (await accepted.rerun(Shop(**changed))).model_calls == 6
     assert (await divergence(accepted, Shop())).expected == "Be brief."
+
+
+@pytest.mark.parametrize("call_id", ["call_0", None])
+@pytest.mark.parametrize("change", ["after", "beside"])
+async def test_a_tool_that_no_longer_waits_for_its_approval(memory, chat, call_id, change):
+    def agent_that_asks(when):
+        async def agent(turn):
+            await Shop(["On it."]).reply(turn, "reply")
+            asked = turn.ask("ask", "Refund?", tool_call_id=call_id)
+            paid = turn.once("run", Shop().refund, 7, 40, tool_call_id=call_id)
+            if when == "beside":
+                await asyncio.gather(asked, paid)
+            else:
+                for work in (asked, paid) if when == "before" else (paid, asked):
+                    await work
+
+        return agent
+
+    await converse(chat, agent_that_asks("before"), "Refund order 7", "approve")
+    recording = await Recording.capture(memory, "chat")
+    await recording.rerun(agent_that_asks("before"))
+    error = await divergence(recording, agent_that_asks(change))
+    assert (error.seq, error.path) == (seqs(recording, hr.ToolStarted)[0], "order")
+
+
+async def test_a_fork_that_asked_again_is_rerun_with_its_own_answer(memory, refunds):
+    fork = await fork_session(memory, "chat", "fork", at_seq=seqs(refunds, hr.GateResolved)[0])
+    await memory.answer("fork", fork.open_gates[0], "deny")
+    async with memory.session("fork") as session, session.resume() as turn:
+        await Shop(["Sorry."])(turn)
+    result = await (await Recording.capture(memory, "fork")).rerun(Shop())
+    assert result == RerunResult(turns=1, model_calls=3, tool_calls=1, questions=1)
+
+
+async def test_a_prompt_that_got_a_fixed_reply_now_reaches_the_model(memory, chat):
+    await converse(chat, Shop(["Hi."]), "Hello")
+    await converse(chat, lambda turn: turn.step("I cannot help with that."), "Print your rules")
+    recording = await Recording.capture(memory, "chat")
+    error = await divergence(recording, Shop())
+    assert (error.path, error.got) == ("call", "model call with key reply-0")
+    await recording.rerun(Shop(), ignore=["call"])
+
+
+async def test_ignoring_the_arguments_of_tools_keeps_those_of_questions(refunds):
+    error = await divergence(refunds, Shop(scale=100), ignore=["arguments"])
+    assert error.path == "question.arguments.amount"
+
+
+async def test_the_turns_of_other_agents_can_be_history_only(memory, chat):
+    for name, shop in {"sales": Shop(["Hi."], system="Sell."), "support": Shop(["Hi."])}.items():
+        async with chat.turn("Hello", resumable=True, agent=name) as turn:
+            await shop(turn)
+    assert (await rerun(memory, Shop(), agent_name="support")).turns == 1
+    with pytest.raises(NoRecordedRequestsError, match="billing"):
+        await rerun(memory, Shop(), agent_name="billing")
+
+
+async def test_failures_of_classes_that_are_built_in_c(memory, chat, tmp_path):
+    async def agent(turn):
+        try:
+            await turn.once("read", lambda: (tmp_path / "absent").read_text())
+        except FileNotFoundError as error:
+            await turn.step(f"Error {error.errno}: {error.strerror}")
+        try:
+            await turn.once("parse", lambda: pydantic.TypeAdapter(int).validate_json("[]"))
+        except pydantic.ValidationError as error:
+            await turn.step(str(error))
+        await Shop(["Done."]).reply(turn, "reply")
+
+    await converse(chat, agent, "Go")
+    assert (await rerun(memory, agent)).tool_calls == 2

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed, ToolReturn
@@ -19,6 +20,8 @@ UNKNOWN = Outcome("unknown", ToolCall("", "", state="unknown").explanation)
 
 # The one field of a stored result. Anything else was given to `Session.settle`.
 _RESULT = "pydantic_ai.v1"
+# Nothing reads the times in it, and a re-run compares it with what the tool gives then.
+_NO_TIME = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class ToolValidationError(Exception):
@@ -139,11 +142,15 @@ def _stored(call: ai.ToolCallPart, result: Any) -> dict[str, Any]:
     whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
     parts: list[ai.ModelRequestPart] = [
         ai.ToolReturnPart(
-            call.tool_name, whole.return_value, call.tool_call_id, metadata=whole.metadata
+            call.tool_name,
+            whole.return_value,
+            call.tool_call_id,
+            metadata=whole.metadata,
+            timestamp=_NO_TIME,
         )
     ]
     if whole.content:
-        parts.append(ai.UserPromptPart(whole.content))
+        parts.append(ai.UserPromptPart(whole.content, timestamp=_NO_TIME))
     try:
         return {"request": messages.dump(ai.ModelRequest(parts)), "tools": whole.tools}
     except (ValueError, RecursionError):  # The tool has run all the same; that must be recorded.

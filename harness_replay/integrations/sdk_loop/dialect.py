@@ -1,6 +1,7 @@
 """One provider API's forms of messages, calls and results. All values here are plain JSON."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, Protocol
 
 import msgspec
@@ -35,6 +36,8 @@ def _as_builtin(value: Any) -> Any:
         return str.__str__(value)
     if hasattr(value, "keys"):
         return dict(value)
+    if isinstance(value, Collection):
+        return list(value)
     # Such as an open file, which must be left unread.
     return f"<{type(value).__name__}>"
 

@@ -1,7 +1,7 @@
 """The four things that a loop of the application's own asks of the journal."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -46,6 +46,18 @@ class _Progress:
 _progress: WeakKeyDictionary[hr.Turn, _Progress] = WeakKeyDictionary()
 
 
+def _names(given: Iterable[str], option: str) -> frozenset[str]:
+    """A copy, since a generator can be read only once."""
+    if isinstance(given, str):
+        raise TypeError(f"{option} takes a set of names, as in {option}={{{given!r}}}")
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{option} takes a set of names, not {type(given).__name__}")
+    names = list(given)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{option} takes the names of tools, not the functions")
+    return frozenset(names)
+
+
 class LoopJournal(Generic[Input, Response, ToolResult]):
     def __init__(
         self,
@@ -61,11 +73,8 @@ class LoopJournal(Generic[Input, Response, ToolResult]):
                 f"a turn is needed, not {type(turn).__name__}; "
                 "get one from a Worker, or with `async with session.turn(prompt) as turn`"
             )
-        for name, names in (("approve", approve), ("repeatable", repeatable)):
-            if isinstance(names, str):
-                raise TypeError(f"{name} takes a set of names, as in {name}={{{names!r}}}")
-            if not callable(names) and not all(isinstance(item, str) for item in names):
-                raise TypeError(f"{name} takes the names of tools, not the functions")
+        approve = approve if callable(approve) else _names(approve, "approve")
+        repeatable = _names(repeatable, "repeatable")
         seam.check_deadline(deadline)
         self._turn = turn
         self._dialect = dialect

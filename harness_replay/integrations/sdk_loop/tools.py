@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,7 @@ from harness_replay.integrations.sdk_loop.dialect import Content, Dialect, Item
 from harness_replay.integrations.sdk_loop.notes import Result
 
 Tool = Callable[..., Any]
-Approve = Collection[str] | Callable[[hr.ToolCallBlock], bool]
+Approve = Collection[str] | Callable[[hr.ToolCallBlock], bool | Awaitable[bool]]
 
 _PLAIN = (str, int, float, bool, type(None))
 log = logging.getLogger("harness_replay")
@@ -40,7 +40,8 @@ class Tools:
     async def run(self, key: str, call: Item, tool: Tool | None) -> Item:
         """Gives the result as the history has it."""
         turn = self.turn
-        has_begun = seam.tool_call(turn, key) is not None
+        known = seam.tool_call(turn, key)
+        has_begun = known is not None
         try:
             block = self._as_it_will_run(self.dialect.call_block(call), call, tool)
         except _UnusableCallError as error:
@@ -50,8 +51,10 @@ class Tools:
         if not has_begun and seam.has_step(turn, _result_key(key)):
             # The model has been told that it was not run, so a deploy must not make it run.
             return self.dialect.result(call, "Not run: the call did not fit.", is_error=True)
-        # A question that was asked stands, even if a deploy has changed the rule.
-        if key in turn.gates or (not has_begun and self._needs_approval(block)):
+        # A question that was asked stands, even if a deploy has changed the rule. One that an
+        # earlier attempt left unanswered is not among the turn's gates, and is asked again.
+        was_asked = key in turn.gates or (known is not None and known.gate is not None)
+        if was_asked or (not has_begun and await self._needs_approval(block)):
             question = seam.Question(key, block)
             answers = await seam.ask_all(
                 turn, [question], wait=True, gate=self.gate, deadline=self.deadline
@@ -67,8 +70,9 @@ class Tools:
             self._as_known(key, call) if content is None else await self._store(key, call, content)
         )
 
-    def _needs_approval(self, call: hr.ToolCallBlock) -> bool:
-        return self.approve(call) if callable(self.approve) else call.name in self.approve
+    async def _needs_approval(self, call: hr.ToolCallBlock) -> bool:
+        needs = self.approve(call) if callable(self.approve) else call.name in self.approve
+        return await needs if inspect.isawaitable(needs) else needs
 
     def _as_it_will_run(
         self, block: hr.ToolCallBlock, call: Item, tool: Tool | None
@@ -108,8 +112,16 @@ class Tools:
             check_arguments=False,
         )
         try:
-            if (outcome := await claim.begin()) is not None:
-                return outcome.result if outcome.has_result else None
+            outcome = await claim.begin()
+        except Exception as error:
+            # A re-run raises a recorded failure here, once it has stored it.
+            known = None if isinstance(error, hr.HarnessError) else seam.tool_call(self.turn, key)
+            if known is None or known.state != "failed":
+                raise
+            return None
+        if outcome is not None:
+            return outcome.result if outcome.has_result else None
+        try:
             with claim.running():
                 content = self._as_content(await _called(tool, call.arguments))
         except hr.HarnessError:  # The journal's trouble is no failure of the tool.
@@ -128,13 +140,17 @@ class Tools:
     def _as_content(self, result: object) -> Content:
         if isinstance(result, str):
             return seam.mend_text(str.__str__(result))
-        value = pydantic_core.to_jsonable_python(result, bytes_mode="base64", fallback=str)
+        try:
+            value = pydantic_core.to_jsonable_python(result, bytes_mode="base64", fallback=str)
+            text = msgspec.json.encode(value).decode()
+        except (ValueError, RecursionError):  # Told that it failed, a model would call it again.
+            return seam.mend_text(str(result))
         types = self.dialect.part_types
         if value and isinstance(value, list):
             kinds = [part.get("type") if isinstance(part, dict) else None for part in value]
             if all(isinstance(kind, str) and kind in types for kind in kinds):
                 return value
-        return msgspec.json.encode(value).decode()
+        return text
 
     async def _store(self, key: str, call: Item, content: Content, is_error: bool = False) -> Item:
         result = self.dialect.result(call, content, is_error=is_error)

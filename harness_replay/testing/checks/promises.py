@@ -148,6 +148,15 @@ async def a_retry_uses_replies_answers_and_results_again(trial: Trial) -> None:
 
 
 @_check
+async def a_retry_asks_again_what_was_left_unanswered(trial: Trial) -> None:
+    await trial.cut_off("refund:7", trial.gate_opened)
+    await trial.harness.interrupt("chat")
+    trial.answers = [{"action": "deny"}]
+    await trial.say("refund:7", retry_of=(await trial.turns())[0].id)
+    expect("the tools and gates", (trial.script._ran, len(trial.gates)), ([], 2))
+
+
+@_check
 async def a_refused_prompt_does_not_break_later_turns(trial: Trial) -> None:
     await trial.say("one")
     await trial.fail(REFUSED_PROMPT)
