@@ -8,8 +8,6 @@ import pytest
 import harness_replay as hr
 from harness_replay.backends.files import snapshot
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux has the flag")
-
 TEXTS = [f"{n} " + "x" * 10_000 for n in range(400)]
 
 
@@ -33,7 +31,8 @@ async def test_every_event_comes_once_whatever_is_in_memory(sample, monkeypatch,
         buffer[: len(data)] = data
         return len(data)
 
-    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(os, "preadv", preadv, raising=False)
+    monkeypatch.setattr(os, "RWF_NOWAIT", 8, raising=False)
     assert await sample.read() == (TEXTS, None)
     assert set(flags_seen) == {os.RWF_NOWAIT}
 
