@@ -16,6 +16,7 @@ from harness_replay.integrations.langgraph import values
 _INLINE_BYTES = 40
 _MEAN_RUN = 8
 _LONG = 24
+_KEPT_BYTES = 4096
 
 
 class Pieces:
@@ -25,6 +26,7 @@ class Pieces:
         self._indexed = 0
         # By the digest of a packed value. It spares going through what has not changed.
         self._seen: dict[bytes, Any] = {}
+        self._packed: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return len(self._trees)
@@ -85,7 +87,16 @@ class Pieces:
         return self._trees[tree["at"]] if isinstance(tree, dict) and "at" in tree else tree
 
     def _pack(self, tree: Any) -> bytes:
-        found = self._followed(tree)
+        if not (isinstance(tree, dict) and "at" in tree):
+            return self._join(tree)
+        if (data := self._packed.get(tree["at"])) is None:
+            data = self._join(self._trees[tree["at"]])
+            self._seen[_digest(data)] = tree
+            if len(data) <= _KEPT_BYTES:
+                self._packed[tree["at"]] = data
+        return data
+
+    def _join(self, found: Any) -> bytes:
         if isinstance(found, list):
             return values.join("list", self._parts(found))
         if isinstance(found, dict) and (kind := next(iter(found))) in ("map", "ext"):

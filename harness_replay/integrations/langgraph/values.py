@@ -61,9 +61,15 @@ def split(data: bytes) -> tuple[str, list[bytes]] | None:
 def join(kind: str, parts: list[bytes]) -> bytes:
     if kind == "ext":
         return msgpack.encode(msgpack.Ext(msgpack.decode(parts[0]), parts[1]))
-    if kind == "map":
-        return b"\xdf" + (len(parts) // 2).to_bytes(4) + b"".join(parts)
-    return b"\xdd" + len(parts).to_bytes(4) + b"".join(parts)
+    # The shortest header, as serializers write it, so that an unchanged value has the same bytes.
+    size, short, long = (len(parts) // 2, 0x80, 0xDE) if kind == "map" else (len(parts), 0x90, 0xDC)
+    if size < 16:
+        header = bytes([short + size])
+    elif size < 2**16:
+        header = bytes([long]) + size.to_bytes(2)
+    else:
+        header = bytes([long + 1]) + size.to_bytes(4)
+    return header + b"".join(parts)
 
 
 def container(kind: str, parts: list[Any]) -> Any:
