@@ -249,19 +249,19 @@ class Harness:
         turn_id: Id | None = None,
         by: str | None = None,
         context: Mapping[str, Any] | None = None,
-        agent: str | None = None,
+        agent_name: str | None = None,
     ) -> str:
         """Queue a prompt for a `Worker`, from any process. Gives its turn's id once it is stored.
 
         A session's prompts run one at a time, in order. The agent reads `by`, which is public,
-        and `context`, which is not, from its turn. Only a worker named `agent` takes the turn.
+        and `context`, which is not, from its turn. Only a worker with that `agent_name` takes it.
 
         If cancelled, it may have been stored: repeat it under the same `turn_id`. A known id
         stores nothing, and raises `IdempotencyCollisionError` if its prompt was another.
         """
         session = session_id_text(session_id)
         turn = new_id() if turn_id is None else checked_id(turn_id, "a turn id")
-        send = queue.prompt(self._journals, session, turn, prompt, by, context, agent)
+        send = queue.prompt(self._journals, session, turn, prompt, by, context, agent_name)
         await self._leases.send(session, send)
         return turn
 

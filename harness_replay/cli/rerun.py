@@ -31,7 +31,7 @@ _SHOWN_PLACES = 5
 @click.argument("store")
 @click.argument("sessions", nargs=-1, metavar="[SESSION]...")
 @agent_option
-@click.option("--name", "agent_name", metavar="NAME", help="Only the turns that were sent to it.")
+@click.option("--agent-name", metavar="NAME", help="Only the turns that were sent to it.")
 @events_option
 @click.option("--ignore", multiple=True, metavar="PATH", help="Leave this path out. * is any text.")
 @click.option("--mask", multiple=True, metavar="REGEX", help="Text that matches is no difference.")

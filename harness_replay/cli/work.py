@@ -40,7 +40,9 @@ _wait_option = click.option(
 @click.argument("store")
 @agent_option
 @events_option
-@click.option("--name", help="Take the turns that were sent to this name.  [default: to none]")
+@click.option(
+    "--agent-name", help="Take the turns that were sent to this name.  [default: to none]"
+)
 @click.option(
     "--drain-seconds",
     type=click.FloatRange(0),
@@ -96,7 +98,7 @@ async def work(
 @click.option(
     "--context", metavar="JSON", callback=json_object, help="An object that only the agent sees."
 )
-@click.option("--to", "name", metavar="NAME", help="The name of the workers that may take it.")
+@click.option("--agent-name", metavar="NAME", help="The name of the workers that may take it.")
 @click.option("--turn-id", metavar="ID", help="Makes the command safe to repeat.")
 @_wait_option
 @json_option
@@ -107,7 +109,7 @@ async def send(
     prompt: str,
     by: str | None,
     context: dict[str, Any] | None,
-    name: str | None,
+    agent_name: str | None,
     turn_id: str | None,
     wait: bool,
     as_json: bool,
@@ -120,7 +122,7 @@ async def send(
         prompt = await asyncio.to_thread(sys.stdin.read)
     async with open_store(store, create=True) as harness:
         turn_id = await harness.send(
-            session, prompt, turn_id=turn_id, by=by, context=context, agent=name
+            session, prompt, turn_id=turn_id, by=by, context=context, agent_name=agent_name
         )
         await _report(harness, session, turn_id, wait=wait, as_json=as_json)
 

@@ -100,12 +100,12 @@ class Session:
         resumable: bool = False,
         by: str | None = None,
         context: Mapping[str, Any] | None = None,
-        agent: str | None = None,
+        agent_name: str | None = None,
     ) -> Turn:
         """A new turn, which starts when it is entered. `events` are stored with its start.
 
-        A crash or a cancellation pauses a `resumable` turn, and a worker named `agent` goes on
-        with it. `by`, `context` and `agent` are as in `Harness.send`; a retry inherits them.
+        A crash or a cancellation pauses a `resumable` turn, and a worker goes on with it.
+        `by`, `context` and `agent_name` are as in `Harness.send`; a retry inherits them.
         """
         check_type(resumable, bool, "resumable")
         start = partial(
@@ -117,7 +117,7 @@ class Session:
             optional_id(retry_of),
             abandon,
             tuple(events),
-            Origin.checked(self._control.encoder, by, context, agent),
+            Origin.checked(self._control.encoder, by, context, agent_name),
             bool(resumable),
         )
         return Turn(TurnRun(self._control, start))

@@ -143,7 +143,7 @@ class Rerun:
             resumable=start.resumable,
             by=start.by,
             context=recorded.context,
-            agent=start.agent,
+            agent_name=start.agent,
         )
         async with turn:
             await self._agent(turn)

@@ -252,7 +252,7 @@ def create_app(
     if agent is not None:
         settings = checked_settings(
             agent,
-            name=agent_name,
+            agent_name=agent_name,
             takes=resumes,
             resumable=bool(resumable),
             drain_seconds=drain_seconds,

@@ -156,7 +156,7 @@ class Runs:
             turn_id=new.turn_id,
             by=new.by,
             context=new.context,
-            agent=self._agent_name,
+            agent_name=self._agent_name,
         )
         return True
 
@@ -215,7 +215,7 @@ class Runs:
                     resumable=resumable,
                     by=new.by,
                     context=new.context,
-                    agent=self._agent_name,
+                    agent_name=self._agent_name,
                 )
                 await job.drive(turn, lambda: begun.set_result(True))
         except TurnExistsError:

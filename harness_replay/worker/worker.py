@@ -19,7 +19,7 @@ MAX_TURNS = 1000
 def checked_settings(
     agent: Agent,
     *,
-    name: str | None,
+    agent_name: str | None,
     takes: Takes | None,
     resumable: bool,
     drain_seconds: float,
@@ -38,7 +38,7 @@ def checked_settings(
     for what, count in (("max_attempts", max_attempts), ("max_turns", max_turns)):
         if checked_seq(count, what) == 0:
             raise ValueError(f"{what} must be at least 1")
-    chooser = Chooser(checked_agent(name), takes, max_attempts)
+    chooser = Chooser(checked_agent(agent_name), takes, max_attempts)
     return Settings(agent, chooser, resumable, drain_seconds, max_turns, poll_seconds)
 
 
@@ -48,7 +48,7 @@ class Worker:
     Any number of workers, in any processes, can share a store. After a crash or a shutdown one of
     them runs the agent again from the top, and what the turn's keys have stored is not repeated.
 
-    A worker takes the turns that were sent with its `name` as `agent`, unless `takes(turn)` says
+    A worker takes the turns that were sent with its `agent_name`, unless `takes(turn)` says
     no, and runs up to `max_turns` at once. A turn that is resumed `max_attempts` times in a row
     without progress fails. Every `poll_seconds` it looks for the turns of workers that died.
     """
@@ -60,7 +60,7 @@ class Worker:
         *,
         drain_seconds: float = DRAIN_SECONDS,
         max_attempts: int = MAX_ATTEMPTS,
-        name: str | None = None,
+        agent_name: str | None = None,
         takes: Takes | None = None,
         max_turns: int = MAX_TURNS,
         poll_seconds: float = 1.0,
@@ -69,7 +69,7 @@ class Worker:
         self._harness = harness
         self._settings = checked_settings(
             agent,
-            name=name,
+            agent_name=agent_name,
             takes=takes,
             resumable=True,
             drain_seconds=drain_seconds,

@@ -13,9 +13,9 @@ from harness_replay.cli import main
 from harness_replay.web import create_app
 from tests.integrations.shops import approve_all, prompts
 from tests.web.browser import launch_chromium
-from tests.web.conftest import host  # noqa: F401
+from tests.web.conftest import host, installed  # noqa: F401
 from tests.web.server import anyone
-from tests.web.test_ai_sdk import chat_at, installed  # noqa: F401
+from tests.web.test_ai_sdk import chat_at  # noqa: F401
 
 SHOWN = ["refund:7", "Let me check.", "Run refund?", "refund 7 ok", "All done."]
 

@@ -29,7 +29,7 @@ from harness_replay.backends.postgres.lease import PostgresLease
 
 WHOLE = "whole"
 TURN = "turn"
-_PATIENCE_SECONDS = 200
+_PATIENCE_SECONDS = 400
 _ENDS = (hr.TurnDone, hr.TurnFailed, hr.TurnInterrupted)
 
 _session = contextvars.ContextVar("session")

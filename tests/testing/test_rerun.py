@@ -496,7 +496,7 @@ async def test_ignoring_the_arguments_of_tools_keeps_those_of_questions(refunds)
 
 async def test_the_turns_of_other_agents_can_be_history_only(memory, chat):
     for name, shop in {"sales": Shop(["Hi."], system="Sell."), "support": Shop(["Hi."])}.items():
-        async with chat.turn("Hello", resumable=True, agent=name) as turn:
+        async with chat.turn("Hello", resumable=True, agent_name=name) as turn:
             await shop(turn)
     assert (await rerun(memory, Shop(), agent_name="support")).turns == 1
     with pytest.raises(NoRecordedRequestsError, match="billing"):

@@ -144,7 +144,7 @@ async def test_an_app_with_no_agent_queues_prompts_for_other_workers(serve, memo
     assert [(await start(client, "hi")).status_code for _ in range(2)] == [202, 200]
     await start(client, "again", turn_id="t2", interrupt=True)
     assert await statuses(memory) == ["interrupted", "queued"]
-    async with hr.Worker(memory, shop, name="shop"):
+    async with hr.Worker(memory, shop, agent_name="shop"):
         retried = await client.post(path("chat", "retry"), json={"turn_id": "t1"})
         assert (await memory.wait("chat", retried.json()["turn_id"])).status == "done"
     assert shop.seen == [(prompt, "ada", {"tenant": "ada"}) for prompt in ("again", "hi")]

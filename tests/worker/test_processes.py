@@ -80,10 +80,19 @@ async def test_a_running_worker_goes_on_with_the_turn_of_one_that_died(tmp_path,
 
 async def test_send_and_retry_reach_a_worker_from_the_command_line(tmp_path, work):
     store = str(tmp_path / "store")
-    options = ("--by", "ada", "--context", '{"tenant": 7}', "--to", "shop", "--turn-id", "t")
+    options = (
+        "--by",
+        "ada",
+        "--context",
+        '{"tenant": 7}',
+        "--agent-name",
+        "shop",
+        "--turn-id",
+        "t",
+    )
     assert (await cli("send", store, "chat", "fail", *options)).stdout == "t\n"
     assert "queued" in (await cli("show", store, "chat")).stdout
-    await work(store, "echo", "--name", "shop")
+    await work(store, "echo", "--agent-name", "shop")
     failed = await cli("send", store, "chat", "fail", *options, "--wait")
     assert (failed.exit_code, "ConnectionError" in failed.stdout) == (1, True)
     (turn,) = objects((await cli("retry", store, "chat", "--wait", "--json")).stdout)
@@ -91,7 +100,7 @@ async def test_send_and_retry_reach_a_worker_from_the_command_line(tmp_path, wor
     assert turn["messages"][-1]["blocks"][0]["text"] == "fail from ada with {'tenant': 7}"
     refused = await cli("retry", store, "chat")
     assert (refused.exit_code, "is done" in refused.stderr) == (1, True)
-    asking = await cli("send", store, "chat", "ask", "--to", "shop", "--wait")
+    asking = await cli("send", store, "chat", "ask", "--agent-name", "shop", "--wait")
     assert (asking.exit_code, asking.stdout.count("Go on?")) == (0, 1)
 
 

@@ -97,12 +97,12 @@ async def test_each_worker_takes_only_its_own_turns_and_the_order_holds(memory):
         return run
 
     async with (
-        hr.Worker(memory, agent("billing"), name="billing"),
+        hr.Worker(memory, agent("billing"), agent_name="billing"),
         hr.Worker(memory, agent("plain"), takes=lambda turn: turn.session_id == "chat"),
     ):
         await memory.send("batch", "left alone")
         for prompt, name in [("a", "billing"), ("b", None), ("c", "billing")]:
-            last = await memory.send("chat", prompt, agent=name)
+            last = await memory.send("chat", prompt, agent_name=name)
         await memory.wait("chat", last)
     assert ran == [("billing", "a"), ("plain", "b"), ("billing", "c")]
     assert await statuses(memory, "batch") == ["queued"]
@@ -110,7 +110,7 @@ async def test_each_worker_takes_only_its_own_turns_and_the_order_holds(memory):
 
 async def test_a_stored_session_with_a_paused_turn_and_a_queue_goes_on(memory, shop):
     await operations.import_session(memory, Path(__file__).with_name("paused-and-queued.v1.jsonl"))
-    async with hr.Worker(memory, shop, name="shop"):
+    async with hr.Worker(memory, shop, agent_name="shop"):
         await approve(memory, "first")
         await memory.wait("chat", "second")
     assert shop.calls == ["refund", "model 2", "model 0"]

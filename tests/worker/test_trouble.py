@@ -240,8 +240,8 @@ async def test_an_exception_with_no_text_still_ends_its_tool_and_its_turn(memory
 async def test_a_dead_turn_of_another_agent_does_not_hold_up_the_queue(memory, shop):
     async with memory.session("chat") as session:
         await session.publish(hr.TurnStarted(turn_id="dead", loop_id="main"))
-        turn_id = await memory.send("chat", "hi", agent="billing")
-    async with asyncio.timeout(20), hr.Worker(memory, shop, name="billing"):
+        turn_id = await memory.send("chat", "hi", agent_name="billing")
+    async with asyncio.timeout(20), hr.Worker(memory, shop, agent_name="billing"):
         # With no watcher, which would do the recovery itself.
         while await statuses(memory) != ["interrupted", "done"]:
             await asyncio.sleep(0.01)
