@@ -15,6 +15,7 @@ import openai
 import pytest
 
 import harness_replay as hr
+from harness_replay.operations import import_session
 from harness_replay.testing import DivergenceError, Recording
 from harness_replay.testing.checks import CHECKS
 from tests.integrations.sdk_loops import LOOPS
@@ -243,6 +244,18 @@ async def test_a_resumed_loop_that_keeps_its_own_list(loop, provider, harness):
         assert (await harness.wait("chat", turn_id)).status == "done"
     assert (len(provider.requests), tools.ran) == (3, ["lookup", ("refund", 40)])
     assert str(sent(provider, loop)).count("cost 40") == 1
+
+
+async def test_a_turn_that_the_first_version_paused_goes_on(api, loop, provider, harness):
+    await import_session(harness, Path(__file__).with_name("samples") / f"sdk.v1.{api}.jsonl")
+    [gate] = await harness.open_gates()
+    await harness.answer("chat", gate.id, "approve")
+    tools = Tools()
+    async with hr.Worker(harness, agent_of(loop, tools | {"photo": lambda order: 0})):
+        assert (await harness.wait("chat", gate.turn_id)).status == "done"
+    assert (len(provider.requests), tools.ran) == (1, [("refund", 40)])
+    assert {"role": "user", "content": _picture(api)} in sent(provider, loop)
+    assert ("reasoning_content" if api == "chat" else "opaque-") in str(sent(provider, loop))
 
 
 async def test_a_conversation_moves_between_apis(provider, session):
