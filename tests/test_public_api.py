@@ -110,7 +110,7 @@ def current_lines():
         f"route {method} {path}"
         for method, path, _ in [
             *app._ROUTES,
-            *app._CHAT_CLIENT_ROUTES,
+            *app._DETAIL_ROUTES,
             app._RENAME_ROUTE,
             app._DELETE_ROUTE,
         ]

@@ -37,7 +37,6 @@ Handler = Callable[[Service, Request], Awaitable[Response]]
 _SESSION = "/sessions/{session_id:path}"
 _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/sessions", finding.sessions),
-    ("GET", "/search", finding.hits),
     ("GET", "/gates", finding.all_gates),
     ("GET", f"{_SESSION}/events", routes.events),
     ("GET", f"{_SESSION}/history", routes.history),
@@ -51,8 +50,9 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/chat/{session_id:path}/stream", chat.resume),
     ("GET", "/chat/{session_id:path}/messages", chat.messages),
 ]
-# A request to these is made from what a chat's messages or its client give.
-_CHAT_CLIENT_ROUTES: list[tuple[str, str, Handler]] = [
+# These need more than a session's id: a query, or what a chat's messages or its client give.
+_DETAIL_ROUTES: list[tuple[str, str, Handler]] = [
+    ("GET", "/search", finding.hits),
     ("GET", "/chat/{session_id:path}/media", media.serve),
     ("POST", "/ag-ui", ag_ui.run),
 ]
@@ -63,6 +63,9 @@ _VIEWER_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/", page.page),
     ("GET", "/approvals", reading.approvals),
     ("GET", f"{_SESSION}/view", reading.view),
+]
+# These need a place in the session, or the right to inspect it.
+_VIEWER_DETAIL_ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", f"{_SESSION}/part", reading.part),
     ("GET", f"{_SESSION}/timeline", reading.timeline),
     ("GET", f"{_SESSION}/note", inspecting.note),
@@ -96,9 +99,9 @@ class App:
             [
                 Route(path, self._endpoint(handler), methods=[method])
                 for method, path, handler in _ROUTES
-                + _CHAT_CLIENT_ROUTES
+                + _DETAIL_ROUTES
                 + list(more_routes)
-                + (_VIEWER_ROUTES if with_viewer else [])
+                + (_VIEWER_ROUTES + _VIEWER_DETAIL_ROUTES if with_viewer else [])
             ],
             redirect_slashes=False,
             default=_no_such_route,

@@ -53,6 +53,7 @@ async def test_the_viewer(recorded, harness, host):
         await page.goto(f"{str(client.base_url).removesuffix('/')}/#session=chat")
         await expect(page.locator("body")).to_contain_text("All done.", timeout=60_000)
         await page.locator("details.tool > summary").click()
+        await expect(page.locator("details.tool")).to_contain_text("refund 7 ok")
         check(await page.inner_text("body"))
 
 

@@ -11,7 +11,7 @@ from starlette.routing import Mount
 import harness_replay as hr
 from harness_replay.operations import delete_session
 from harness_replay.web import EventStreamResponse, WebLimits, create_app
-from harness_replay.web.app import _ROUTES, _VIEWER_ROUTES
+from harness_replay.web.app import _ROUTES, _VIEWER_DETAIL_ROUTES, _VIEWER_ROUTES
 from tests.support.events import Note
 from tests.web.agents import SECRET
 from tests.web.server import anyone
@@ -24,6 +24,10 @@ ODD_IDS = [
 EVERY_ROUTE = [
     (method, route.replace("{session_id:path}", "chat"))
     for method, route, _ in _ROUTES + _VIEWER_ROUTES
+]
+DETAIL_ROUTES = [
+    ("GET", "/search"),
+    *((m, route.replace("{session_id:path}", "chat")) for m, route, _ in _VIEWER_DETAIL_ROUTES),
 ]
 CHAT_POST = {"id": "chat", "message": {"id": "m", "role": "user"}}
 
@@ -47,7 +51,7 @@ async def test_any_session_id_works_in_a_url_under_a_mount(host, harness, agent)
     assert sorted(info["id"] for info in listed) == sorted(ODD_IDS)
 
 
-@pytest.mark.parametrize(("method", "route"), EVERY_ROUTE)
+@pytest.mark.parametrize(("method", "route"), EVERY_ROUTE + DETAIL_ROUTES)
 async def test_authorize_guards_every_route(serve, memory, method, route):
     asked = []
 
@@ -155,6 +159,12 @@ async def test_posts_need_a_listed_origin_or_none(serve, memory):
     for headers in ({"origin": "https://app.example"}, {}):
         response = await client.post(path("chat", "interrupt"), headers=headers)
         assert response.json() == {"interrupted": False}
+
+
+async def test_a_fork_needs_a_listed_origin_too(serve, memory):
+    client = await serve(memory, viewer=True, inspect=True, origins=["https://app.example"])
+    response = await client.post(path("chat", "fork"), headers={"origin": "https://other.example"})
+    assert problem(response) == (403, "ForbiddenOrigin")
 
 
 async def test_wrong_arguments_are_named(memory):

@@ -81,7 +81,7 @@ async def test_bad_requests_are_refused_before_anything_is_stored(connect):
         (TypeError, "hi", {"context": [1]}),
         (hr.InvalidEventError, "hi", {"context": {"open": object()}}),
         (ValueError, "hi", {"turn_id": ""}),
-        (ValueError, "hi", {"agent": ""}),
+        (ValueError, "hi", {"agent_name": ""}),
     ]:
         with pytest.raises(error):
             await harness.send("chat", prompt, **options)

@@ -216,7 +216,13 @@ async def test_no_worker_takes_up_a_turn_that_a_fork_cut_off(memory, shop):
 
 @pytest.mark.parametrize(
     "options",
-    [{"drain_seconds": -1}, {"max_attempts": 0}, {"max_turns": 1.5}, {"name": ""}, {"takes": 7}],
+    [
+        {"drain_seconds": -1},
+        {"max_attempts": 0},
+        {"max_turns": 1.5},
+        {"agent_name": ""},
+        {"takes": 7},
+    ],
 )
 async def test_bad_options_are_refused(memory, shop, options):
     with pytest.raises((TypeError, ValueError), match="must"):
