@@ -34,7 +34,7 @@ def make_agent(client: AsyncOpenAI, model: str):
                 messages=await journal.history(limit=20),
                 tools=[{"type": "function", "function": REFUND}],
                 tool_choice=tool_choice,
-                max_completion_tokens=200,
+                max_completion_tokens=60,
             )
             for call in completion.choices[0].message.tool_calls or []:
                 await journal.run_tool(call, {"refund": refund}.get(call.function.name))

@@ -23,10 +23,15 @@ from harness_replay.testing import Recording
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "openai_refund.py"
-# The model's own template has no tools.
+# The model's own template has no tools, and it calls one only after examples.
 TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 Call a tool with <tool_call>{"name": ..., "arguments": ...}</tool_call>. Tools: {{ tools | tojson }}<|im_end|>
+{% for order in (3, 12) %}<|im_start|>user
+Refund order {{ order }}<|im_end|>
+<|im_start|>assistant
+<tool_call>{"name": "refund", "arguments": {"order": {{ order }}{{ "}}" }}</tool_call><|im_end|>
+{% endfor %}
 {% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }}
 {{ message.content or "" }}
@@ -120,7 +125,7 @@ def main(folder):
     url = f"http://127.0.0.1:{port}"
     os.environ |= {"OPENAI_API_KEY": "unused", "OPENAI_BASE_URL": f"{url}/v1"}
     example = runpy.run_path(str(EXAMPLE))
-    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--temp", "0", "-t", "1"]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--temp", "0", "-t", "2"]
     with tempfile.TemporaryDirectory() as store, open(Path(folder, "server.log"), "w") as log:
         with subprocess.Popen([program, "-m", model, *options], stdout=log, stderr=log) as server:
             try:
