@@ -311,14 +311,14 @@ class Harness:
         answer = Answer.checked(gate_id, action, text, by, answer_id, arguments, always)
         return await self._leases.answer(session_id_text(session_id), answer)
 
-    async def ask_again(self, session_id: Id, name: str) -> bool:
+    async def stop_allowing(self, session_id: Id, name: str) -> bool:
         """Take back an "always allow", from any process, even while a turn runs.
 
         Later gates with this `remember_as` wait for a person again. False if there was nothing
         to take back. If cancelled, it may still happen.
         """
         check_type(name, str, "name")
-        return await self._leases.ask_again(session_id_text(session_id), name)
+        return await self._leases.stop_allowing(session_id_text(session_id), name)
 
     async def interrupt(
         self, session_id: Id, turn_id: Id | None = None, *, by: str | None = None

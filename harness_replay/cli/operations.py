@@ -109,7 +109,6 @@ _to_option = click.option(
 @click.argument("new_session")
 @click.option(
     "--at",
-    "--at-seq",
     "at_seq",
     type=click.IntRange(0, MAX_SEQ),
     metavar="SEQ",

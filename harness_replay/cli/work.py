@@ -25,7 +25,7 @@ from harness_replay.events.turns import TranscriptTurn
 from harness_replay.events.types import Gate, GateOpened
 from harness_replay.harness import Harness, connect
 from harness_replay.worker.job import Agent
-from harness_replay.worker.worker import DRAIN_SECONDS, MAX_ATTEMPTS, MAX_TURNS, Worker
+from harness_replay.worker.worker import DRAIN_SECONDS, MAX_ATTEMPTS, MAX_RUNNING_TURNS, Worker
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -58,9 +58,9 @@ _wait_option = click.option(
     help="How often a turn is resumed without progress before it fails.",
 )
 @click.option(
-    "--max-turns",
+    "--max-running-turns",
     type=click.IntRange(1),
-    default=MAX_TURNS,
+    default=MAX_RUNNING_TURNS,
     show_default=True,
     help="How many turns run at once.",
 )

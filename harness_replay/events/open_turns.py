@@ -44,7 +44,7 @@ class OpenTurn(msgspec.Struct, kw_only=True):
     gate_ids: list[str] = []
     running_tools: dict[str, str | None] = {}  # Tool call ids by key.
     resumable: bool = False
-    agent: str | None = None
+    agent_name: str | None = None
     # Why it was last paused, while it is paused.
     pause_reason: str | None = None
     # How often it has been resumed since it last made progress, and when that was last done.
@@ -65,7 +65,7 @@ class OpenTurn(msgspec.Struct, kw_only=True):
 class QueuedTurn(msgspec.Struct, kw_only=True):
     id: str
     loop_id: str | None
-    agent: str | None = None
+    agent_name: str | None = None
 
 
 class OpenTurns(msgspec.Struct, kw_only=True):
@@ -98,7 +98,9 @@ class OpenTurns(msgspec.Struct, kw_only=True):
 
     def _change_status(self, turn_id: str, event: Event) -> None:
         if isinstance(event, ev.TurnQueued):
-            self.queue[turn_id] = QueuedTurn(id=turn_id, loop_id=event.loop_id, agent=event.agent)
+            self.queue[turn_id] = QueuedTurn(
+                id=turn_id, loop_id=event.loop_id, agent_name=event.agent_name
+            )
             return
         self.queue.pop(turn_id, None)
         if turn_id not in self.turns and isinstance(event, (ev.TurnStarted, ev.TurnResumed)):
@@ -107,7 +109,7 @@ class OpenTurns(msgspec.Struct, kw_only=True):
             return
         turn.paused, turn.pause_reason = False, None
         if isinstance(event, ev.TurnStarted):
-            turn.resumable, turn.agent = event.resumable, event.agent
+            turn.resumable, turn.agent_name = event.resumable, event.agent_name
         elif isinstance(event, ev.TurnResumed):
             turn.attempts, turn.resumed_at = turn.attempts + 1, event.created_at
         elif isinstance(event, ev.TurnPaused):

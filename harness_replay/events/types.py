@@ -44,13 +44,13 @@ class LoopStarted(Event, frozen=True, kw_only=True):
 class TurnQueued(Event, frozen=True, kw_only=True):
     """A prompt waits for a worker. Its `TurnStarted` follows, unless an interrupt withdraws it.
 
-    `by` names the sender, and `agent` the workers that may take it.
+    `by` names the sender, and `agent_name` the workers that may take it.
     """
 
     message: Message | None = None
     retry_of: str | None = None
     by: str | None = None
-    agent: str | None = None
+    agent_name: str | None = None
 
 
 class TurnStarted(Event, frozen=True, kw_only=True):
@@ -62,7 +62,7 @@ class TurnStarted(Event, frozen=True, kw_only=True):
     # The turn that owns this one's keys, where that is another: the first of its retries.
     keys_of: str | None = None
     by: str | None = None
-    agent: str | None = None
+    agent_name: str | None = None
     resumable: bool = False
 
 

@@ -20,7 +20,7 @@ from harness_replay.journal.records import EventRecord, FenceRecord, Record
 from harness_replay.journal.store import Journals
 
 # The note that takes an "always allow" back. Its data is the name. Part of the stored format.
-ASK_AGAIN_TOPIC = "gate.ask_again"
+STOP_ALLOWING_TOPIC = "gate.stop_allowing"
 
 
 class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
@@ -93,7 +93,7 @@ class SessionState(OpenTurns, kw_only=True, tag=2, forbid_unknown_fields=True):
             self.latest = turn_id, status
 
     def _take_note(self, note: InternalNote) -> None:
-        if note.topic == ASK_AGAIN_TOPIC:
+        if note.topic == STOP_ALLOWING_TOPIC:
             self.always_allowed.pop(str(note.data), None)
         elif note.topic == DETAILS_TOPIC:
             self.details = self.details.after(change_noted_in(note))

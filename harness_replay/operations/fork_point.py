@@ -11,7 +11,7 @@ from harness_replay.events.details import DetailsChange
 from harness_replay.events.open_turns import OpenTurn
 from harness_replay.events.turns import CallChanged, GateChanged, TurnMachine, TurnNode
 from harness_replay.journal.records import EventRecord, GatePreparedRecord, Record
-from harness_replay.journal.state import ASK_AGAIN_TOPIC, SessionState
+from harness_replay.journal.state import STOP_ALLOWING_TOPIC, SessionState
 from harness_replay.session import endings, keys, tools
 
 BY = "fork"
@@ -114,7 +114,7 @@ class ForkPoint:
         # Whoever owns the original now owns the fork, so that erasing their sessions finds it.
         details = DetailsChange(owner=self._later.details.owner, forked_from=(source_id, state.seq))
         batch: list[Event | Record] = [details.note(new_id())]
-        batch += (ev.InternalNote(topic=ASK_AGAIN_TOPIC, data=n) for n in state.always_allowed)
+        batch += (ev.InternalNote(topic=STOP_ALLOWING_TOPIC, data=n) for n in state.always_allowed)
         for turn_id in state.queue:
             batch += endings.interrupt(state, turn_id, "abandoned", BY)
         for question in self._questions.values():

@@ -19,7 +19,7 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import now
 from harness_replay.journal.encoding import fingerprint
 from harness_replay.journal.records import CommandRecord, EventRecord, GatePreparedRecord
-from harness_replay.journal.state import ASK_AGAIN_TOPIC
+from harness_replay.journal.state import STOP_ALLOWING_TOPIC
 from harness_replay.journal.store import Journals
 from harness_replay.session import endings, keys
 from harness_replay.session.answering import Answer, standing_approval
@@ -148,11 +148,11 @@ async def answer(control: Controller, given: Answer) -> ev.GateResolved:
     return resolved
 
 
-async def ask_again(control: Controller, name: str) -> bool:
+async def stop_allowing(control: Controller, name: str) -> bool:
     """A decision."""
     if name not in control.state.always_allowed:
         return False
-    await control.commit([ev.InternalNote(topic=ASK_AGAIN_TOPIC, data=name)])
+    await control.commit([ev.InternalNote(topic=STOP_ALLOWING_TOPIC, data=name)])
     return True
 
 

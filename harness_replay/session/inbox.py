@@ -31,11 +31,11 @@ class Interrupt(msgspec.Struct, frozen=True, tag="interrupt"):
     by: str | None
 
 
-class AskAgain(msgspec.Struct, frozen=True, tag="ask again"):
+class StopAllowing(msgspec.Struct, frozen=True, tag="stop allowing"):
     name: str
 
 
-Request = Answer | AskAgain | Interrupt | Send | Update
+Request = Answer | StopAllowing | Interrupt | Send | Update
 
 _request_decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request | AnswerWithTerms)
 
@@ -55,8 +55,8 @@ async def apply(control: Controller, request: Request) -> None:
         await apply_answer(control, request)
     elif isinstance(request, Send):
         await control.in_order(lambda: decide_send(control, request))
-    elif isinstance(request, AskAgain):
-        await control.in_order(lambda: gates.ask_again(control, request.name))
+    elif isinstance(request, StopAllowing):
+        await control.in_order(lambda: gates.stop_allowing(control, request.name))
     elif isinstance(request, Update):
         await control.in_order(lambda: updates.decide_update(control, request))
     else:
@@ -177,7 +177,7 @@ class Courier:
     async def _is_pending(self, session_id: str, request: Request, state: SessionState) -> bool:
         if isinstance(request, Answer):
             return request.gate_id in state.gates
-        if isinstance(request, AskAgain):
+        if isinstance(request, StopAllowing):
             return request.name in state.always_allowed
         if isinstance(request, Update):
             return await updates.is_pending(self._journals, session_id, request, state)

@@ -69,10 +69,10 @@ class Leases:
                 await self._courier.deliver(session_id, state, send)
                 await queue.is_stored(journals, session_id, send)  # Another may have had the id.
 
-    async def ask_again(self, session_id: str, name: str) -> bool:
+    async def stop_allowing(self, session_id: str, name: str) -> bool:
         state = await self._state_to_change(session_id)
         if is_allowed := name in state.always_allowed:
-            await self._courier.deliver(session_id, state, inbox.AskAgain(name))
+            await self._courier.deliver(session_id, state, inbox.StopAllowing(name))
         return is_allowed
 
     async def update(self, session_id: str, update: updates.Update) -> None:

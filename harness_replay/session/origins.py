@@ -24,7 +24,7 @@ class Origin(NamedTuple):
 
     by: str | None = None
     context: dict[str, Any] | None = None
-    agent: str | None = None
+    agent_name: str | None = None
 
     @classmethod
     def checked(
@@ -93,4 +93,4 @@ async def inherited(
     context = given.context
     if context is None:
         context = await find_context(journals, session_id, retried.turn_id or "")
-    return Origin(given.by or retried.by, context, given.agent or retried.agent)
+    return Origin(given.by or retried.by, context, given.agent_name or retried.agent_name)

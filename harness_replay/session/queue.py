@@ -26,7 +26,7 @@ class Send(msgspec.Struct, frozen=True, tag="send"):
     origin: Origin
 
     def events(self) -> list[Event]:
-        by, context, agent = self.origin
+        by, context, agent_name = self.origin
         queued = ev.TurnQueued(
             event_id=keys.turn_queued(self.turn_id),
             loop_id=ev.MAIN_LOOP,
@@ -34,7 +34,7 @@ class Send(msgspec.Struct, frozen=True, tag="send"):
             message=self.message,
             retry_of=self.retry_of,
             by=by,
-            agent=agent,
+            agent_name=agent_name,
         )
         return [queued, *origins.context_notes(self.turn_id, ev.MAIN_LOOP, context)]
 

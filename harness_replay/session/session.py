@@ -179,12 +179,12 @@ class Session:
         answer = Answer.checked(gate_id, action, text, by, answer_id, arguments, always)
         return await inbox.apply_answer(self._control, answer)
 
-    async def ask_again(self, name: str) -> bool:
+    async def stop_allowing(self, name: str) -> bool:
         """Take back an "always allow", so that later gates with this `remember_as` wait again.
 
         False if there was none. If cancelled, it still happens.
         """
-        return await self._control.in_order(lambda: gates.ask_again(self._control, name))
+        return await self._control.in_order(lambda: gates.stop_allowing(self._control, name))
 
     async def interrupt(self, turn_id: Id | None = None, *, by: str | None = None) -> bool:
         """End one open or queued turn, or all. False if none was. If cancelled, it happens."""

@@ -134,7 +134,7 @@ async def queued_turn(control: Controller, turn_id: str, resumable: bool) -> Sta
         raise NothingToResumeError(
             f"turn {turn_id!r} is not next in the queue", session_id=session_id
         )
-    origin = Origin(queued.by, context, queued.agent)
+    origin = Origin(queued.by, context, queued.agent_name)
     start = await _first_start(
         control, turn_id, queued.loop_id, queued.message, queued.retry_of, origin, resumable
     )
@@ -160,7 +160,7 @@ async def _first_start(
             retry_of=retry_of,
             keys_of=None if retry_of is None else await keys_owner(control, retry_of),
             by=origin.by,
-            agent=origin.agent,
+            agent_name=origin.agent_name,
             resumable=resumable,
         )
     )

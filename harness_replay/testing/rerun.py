@@ -77,7 +77,7 @@ class Rerun:
     async def run(self, *, all_differences: bool) -> None:
         session_id, records = self._contents.session_id, self._contents.records
         name = self._agent_name
-        turns = [turn for turn in recorded_turns(records) if name in (None, turn.start.agent)]
+        turns = [turn for turn in recorded_turns(records) if name in (None, turn.start.agent_name)]
         if not any(has_request(attempt) for turn in turns for attempt in turn.attempts):
             whose = "" if name is None else f" of the agent {name!r}"
             raise NoRecordedRequestsError(
@@ -143,7 +143,7 @@ class Rerun:
             resumable=start.resumable,
             by=start.by,
             context=recorded.context,
-            agent_name=start.agent,
+            agent_name=start.agent_name,
         )
         async with turn:
             await self._agent(turn)

@@ -260,7 +260,7 @@ def create_app(
             resumable=bool(resumable),
             drain_seconds=drain_seconds,
             max_attempts=max_attempts,
-            max_turns=limits.running_turns,
+            max_running_turns=limits.running_turns,
             poll_seconds=limits.resume_seconds,
         )
     if agent is not None or when_busy == "queue":

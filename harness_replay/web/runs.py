@@ -145,7 +145,7 @@ class Runs:
                 if not may_wait:
                     raise
         elif crew is not None and not may_wait:
-            message = f"this worker runs its limit of {crew.settings.max_turns} turns"
+            message = f"this worker runs its limit of {crew.settings.max_running_turns} turns"
             raise Refusal(503, "TooManyTurns", f"{message}; try again")
         elif new.interrupt:
             await self._clear(await load_state(journals_of(self._harness), new.session_id), new)

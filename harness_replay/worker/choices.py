@@ -50,7 +50,7 @@ class Chooser:
         return min(filter(None, choices), key=lambda choice: choice.delay, default=None)
 
     def _is_ours(self, session_id: str, turn: OpenTurn | QueuedTurn) -> bool:
-        if turn.agent != self.name:
+        if turn.agent_name != self.name:
             return False
         offered = ResumableTurn(session_id=session_id, turn_id=turn.id, loop_id=turn.loop_id)
         return self.takes is None or self.takes(offered)

@@ -51,7 +51,7 @@ class Settings(NamedTuple):
     chooser: Chooser
     resumable: bool
     drain_seconds: float
-    max_turns: int
+    max_running_turns: int
     poll_seconds: float
 
 
@@ -105,10 +105,10 @@ class Crew:
             self._assign(session_id)
 
     async def make_room(self) -> bool:
-        """For a turn that a caller starts. False if `max_turns` turns are at work."""
+        """For a turn that a caller starts. False if `max_running_turns` turns are at work."""
         while len(self._jobs) >= self._capacity() and (paused := self._pause_a_waiting_turn()):
             await asyncio.wait((paused,), timeout=_STOP_SECONDS)
-        return len(self._jobs) < self.settings.max_turns
+        return len(self._jobs) < self.settings.max_running_turns
 
     def hire(self, session_id: str, work: Work) -> asyncio.Task[None]:
         """Give a job to work that takes the session's lease itself."""
@@ -254,7 +254,7 @@ class Crew:
                 return
 
     def _capacity(self) -> int:
-        return min(self.settings.max_turns, _turns_that_fit())
+        return min(self.settings.max_running_turns, _turns_that_fit())
 
     def _pause_a_waiting_turn(self) -> asyncio.Task[None] | None:
         """The one that began first. Gives its job's task."""

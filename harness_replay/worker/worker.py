@@ -13,7 +13,7 @@ from harness_replay.worker.job import Agent
 
 DRAIN_SECONDS = 30.0
 MAX_ATTEMPTS = 5
-MAX_TURNS = 1000
+MAX_RUNNING_TURNS = 1000
 
 
 def checked_settings(
@@ -24,7 +24,7 @@ def checked_settings(
     resumable: bool,
     drain_seconds: float,
     max_attempts: int,
-    max_turns: int,
+    max_running_turns: int,
     poll_seconds: float,
 ) -> Settings:
     if not callable(agent):
@@ -35,11 +35,11 @@ def checked_settings(
         raise ValueError("drain_seconds must be zero or more seconds")
     if not poll_seconds > 0:
         raise ValueError("poll_seconds must be above zero")
-    for what, count in (("max_attempts", max_attempts), ("max_turns", max_turns)):
+    for what, count in (("max_attempts", max_attempts), ("max_running_turns", max_running_turns)):
         if checked_seq(count, what) == 0:
             raise ValueError(f"{what} must be at least 1")
     chooser = Chooser(checked_agent(agent_name), takes, max_attempts)
-    return Settings(agent, chooser, resumable, drain_seconds, max_turns, poll_seconds)
+    return Settings(agent, chooser, resumable, drain_seconds, max_running_turns, poll_seconds)
 
 
 class Worker:
@@ -49,8 +49,8 @@ class Worker:
     them runs the agent again from the top, and what the turn's keys have stored is not repeated.
 
     A worker takes the turns that were sent with its `agent_name`, unless `takes(turn)` says
-    no, and runs up to `max_turns` at once. A turn that is resumed `max_attempts` times in a row
-    without progress fails. Every `poll_seconds` it looks for the turns of workers that died.
+    no, and runs up to `max_running_turns` at once. A turn that is resumed `max_attempts` times in
+    a row without progress fails. Every `poll_seconds` it looks for the turns of workers that died.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Worker:
         max_attempts: int = MAX_ATTEMPTS,
         agent_name: str | None = None,
         takes: Takes | None = None,
-        max_turns: int = MAX_TURNS,
+        max_running_turns: int = MAX_RUNNING_TURNS,
         poll_seconds: float = 1.0,
     ) -> None:
         self._journals = journals_of(harness)
@@ -74,7 +74,7 @@ class Worker:
             resumable=True,
             drain_seconds=drain_seconds,
             max_attempts=max_attempts,
-            max_turns=max_turns,
+            max_running_turns=max_running_turns,
             poll_seconds=poll_seconds,
         )
         self._crew: Crew | None = None

@@ -134,7 +134,7 @@ async def test_always_holds_for_the_session_until_it_is_taken_back(shared_target
         answer = await turn.ask("refund", "Refund?", arguments=ASKED, remember_as="refund")
         assert (answer.approved, answer.by, answer.arguments) == (True, "ada", ASKED)
         assert session.always_allowed == ["refund"]
-        assert [await session.ask_again("refund") for _ in range(2)] == [True, False]
+        assert [await session.stop_allowing("refund") for _ in range(2)] == [True, False]
     for session_id in ("chat", "another"):
         async with harness.session(session_id) as session:
             assert await open_refund(session, "d", remember_as="refund") in session.open_gates
@@ -254,7 +254,7 @@ async def test_another_process_takes_back_always_while_the_turn_runs(shared_targ
     async with writer.session("chat") as session, session.turn("hi") as turn:
         gate = await turn.open_gate("first", "Refund?", remember_as="refund")
         await other.answer("chat", gate.id, "approve", always=True)
-        assert [await other.ask_again("chat", "refund") for _ in range(2)] == [True, False]
+        assert [await other.stop_allowing("chat", "refund") for _ in range(2)] == [True, False]
         gate = await turn.open_gate("second", "Refund?", remember_as="refund")
         assert session.open_gates == [gate]
 

@@ -149,12 +149,14 @@ async def test_a_gate_that_expires_resumes_its_turn_with_no_search(memory):
         await until(memory, hr.TurnDone)
 
 
-@pytest.mark.parametrize("limit", ["max_turns", "descriptors"])
+@pytest.mark.parametrize("limit", ["max_running_turns", "descriptors"])
 async def test_waiting_turns_make_room_for_others(memory, shop, monkeypatch, limit):
     monkeypatch.setattr(crew, "_HOLD_SECONDS", 3600)
     if limit == "descriptors":
         monkeypatch.setattr("resource.getrlimit", lambda kind: (8, 8))
-    async with hr.Worker(memory, shop, max_turns=2 if limit == "max_turns" else 1000):
+    async with hr.Worker(
+        memory, shop, max_running_turns=2 if limit == "max_running_turns" else 1000
+    ):
         for session_id in "abcde":
             await memory.wait(session_id, await memory.send(session_id, "refund"))
         found = [(await statuses(memory, session_id))[0] for session_id in "abcde"]
@@ -177,7 +179,7 @@ async def test_a_turn_that_streams_beside_an_open_gate_is_not_cut_off(memory, as
                 await enough.wait()
                 await turn.step(key="reply")
 
-    async with hr.Worker(memory, agent, max_turns=1):
+    async with hr.Worker(memory, agent, max_running_turns=1):
         await memory.send("chat", "hi")
         await streaming.wait()
         other = await memory.send("other", "hi")
@@ -219,7 +221,7 @@ async def test_no_worker_takes_up_a_turn_that_a_fork_cut_off(memory, shop):
     [
         {"drain_seconds": -1},
         {"max_attempts": 0},
-        {"max_turns": 1.5},
+        {"max_running_turns": 1.5},
         {"agent_name": ""},
         {"takes": 7},
     ],

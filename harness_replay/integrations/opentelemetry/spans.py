@@ -138,7 +138,7 @@ class Spans:
         if isinstance(event, hr.TurnStarted):
             self._starts[event.turn_id] = event
         start, loop = self._starts.get(event.turn_id), self._loops.get(event.loop_id)
-        name = loop.name if loop else start.agent if start else None
+        name = loop.name if loop else start.agent_name if start else None
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": name,
