@@ -84,6 +84,9 @@ class _Snapshot:
     tip: int
     fault: ReplayError | None = None
 
+    def read_at_once(self, first: int, last: int) -> bytes:
+        return b""
+
     async def read(self, first: int, last: int) -> bytes:
         lines = self.store._journal(self.session_id).lines
         page = bytearray()

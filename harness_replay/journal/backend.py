@@ -101,6 +101,9 @@ class Snapshot(Protocol):
         damaged record, and the call raises ReplayReadError only when that record is `first`.
         """
 
+    def read_at_once(self, first: int, last: int) -> bytes | bytearray:
+        """Like `read`, for lines that take no waiting. Empty where `read` is needed."""
+
 
 class Lease(Protocol):
     """The right to append to one session. One call at a time changes it."""

@@ -49,7 +49,7 @@ class Cursor(Generic[T]):
         self._last = last
         # The last seq to read: the last wanted, or the tip.
         self._stop = 0
-        self._page = b""
+        self._page: bytes | bytearray = b""
         self._page_offset = 0
         self._raw: deque[bytes] = deque()
         self._ready: deque[T] = deque()
@@ -88,11 +88,7 @@ class Cursor(Generic[T]):
                 raise self._error.with_traceback(None)
             if self._ended:
                 return False
-            if self._loading is None and self._has_slice():
-                try:
-                    self._decode_slice()
-                except Exception as error:
-                    self._keep(error)
+            if self._loading is None and self._advance_at_once():
                 await asyncio.sleep(0)
                 continue
             if self._loading is None:
@@ -106,10 +102,20 @@ class Cursor(Generic[T]):
         self._loading = None
         self._loaded.ring()
 
-    def _has_slice(self) -> bool:
-        return (
-            not self._raw and self._page_offset < len(self._page) and self._next_seq <= self._stop
-        )
+    def _advance_at_once(self) -> bool:
+        """Decode a slice that is at hand. Starting a task for it would add a third to its cost."""
+        if self._raw or self._snapshot is None or self._next_seq > self._stop:
+            return False
+        try:
+            if self._page_offset >= len(self._page):
+                self._page, self._page_offset = b"", 0  # The next can then reuse its memory.
+                self._page = self._snapshot.read_at_once(self._next_seq, self._stop)
+            if not self._page:
+                return False
+            self._decode_slice()
+        except Exception as error:
+            self._keep(error)
+        return True
 
     async def _load(self) -> None:
         try:
@@ -153,7 +159,7 @@ class Cursor(Generic[T]):
         view = self._view
         data = memoryview(page)[start:end]
         if not view.takes_lines or not (lines := view.decoders.lines(data, self._next_seq)):
-            self._raw.extend(page[start:end].removesuffix(b"\n").split(b"\n"))
+            self._raw.extend(bytes(data).removesuffix(b"\n").split(b"\n"))
             return False
         del lines[self._stop - self._next_seq + 1 :]
         self._next_seq += len(lines)

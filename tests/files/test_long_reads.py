@@ -1,6 +1,7 @@
 """A long read takes pages that the kernel has in the event loop, and any other in a thread."""
 
 import errno
+import io
 import os
 
 import pytest
@@ -25,11 +26,9 @@ async def test_every_event_comes_once_whatever_is_in_memory(sample, monkeypatch,
         flags_seen.append(flags)
         if kernel == "cannot say" or (kernel == "lacks it" and len(flags_seen) > 6):
             raise OSError(errno.EOPNOTSUPP if kernel == "cannot say" else errno.EAGAIN, "no")
-        [buffer] = buffers
         is_cut = kernel == "has a part" and len(flags_seen) % 5 == 0
-        data = os.pread(fd, len(buffer) // (1 + is_cut), offset)
-        buffer[: len(data)] = data
-        return len(data)
+        data = io.BytesIO(os.pread(fd, sum(map(len, buffers)) // (1 + is_cut), offset))
+        return sum(data.readinto(buffer) for buffer in buffers)
 
     monkeypatch.setattr(os, "preadv", preadv, raising=False)
     monkeypatch.setattr(os, "RWF_NOWAIT", 8, raising=False)

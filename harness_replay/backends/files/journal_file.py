@@ -130,6 +130,17 @@ class JournalFile:
             data = self.line(offset)
         return data[: lines.intact_length(data, self.seed_at(offset))]
 
+    def cached_lines(self, offset: int, about_bytes: int) -> bytearray:
+        """`intact_lines` of what the kernel has in memory. This one never waits for the disk."""
+        closing = bytearray(CLOSING_BYTES)
+        data = bytearray(max(0, min(about_bytes, self.size - offset)))
+        read = 0
+        if no_wait := getattr(os, "RWF_NOWAIT", None):  # Linux alone has it.
+            read = os.preadv(self.fd, [closing, data], offset - CLOSING_BYTES, no_wait)
+        del data[max(0, read - CLOSING_BYTES) :]
+        del data[lines.intact_length(data, lines.seed_after(closing)) :]
+        return data
+
     def intact_until(self, offset: int) -> int:
         while offset < self.size and (page := self.intact_lines(offset, SCAN_BYTES)):
             offset += len(page)
@@ -186,14 +197,3 @@ class JournalFile:
             if seed is not None and lines.are_intact(line[start:], seed):
                 return line[start:]
         return b""
-
-
-class CachedJournalFile(JournalFile):
-    """It never waits for the disk: a read raises `OSError` unless all of it is in memory."""
-
-    def read(self, offset: int, length: int) -> bytes:
-        buffer = bytearray(max(0, min(length, self.size - offset)))
-        no_wait = getattr(os, "RWF_NOWAIT", None)  # Linux alone has it.
-        if no_wait is None or os.preadv(self.fd, [buffer], offset, no_wait) < len(buffer):
-            raise BlockingIOError
-        return bytes(buffer)

@@ -52,7 +52,7 @@ def header_line(session_id: str, journal_id: str | None = None) -> bytes:
     return start + _closing(zlib.crc32(start))
 
 
-def seed_after(closing: bytes) -> int | None:
+def seed_after(closing: bytes | bytearray) -> int | None:
     """The running checksum after a line with these last bytes. None if they are no closing."""
     match = _CLOSING.fullmatch(closing)
     return zlib.crc32(closing, int(match[1], 16)) if match else None
@@ -81,7 +81,7 @@ def are_intact(lines: bytes | memoryview, seed: int) -> bool:
     return lines[-CLOSING_BYTES:] == _closing(crc)
 
 
-def intact_length(data: bytes, seed: int | None) -> int:
+def intact_length(data: bytes | bytearray, seed: int | None) -> int:
     """How many leading bytes are whole, intact lines."""
     whole = data.rfind(b"\n") + 1
     view = memoryview(data)
@@ -114,6 +114,6 @@ def trailer(line_end: bytes) -> tuple[bool, int | None]:
     return bool(match[1]), int(match[2]) if match[2] else None
 
 
-def seq_at(data: bytes, offset: int = 0) -> int | None:
+def seq_at(data: bytes | bytearray, offset: int = 0) -> int | None:
     match = RECORD_START.match(data, offset)
     return int(match[1]) if match else None

@@ -9,12 +9,7 @@ import time
 
 from harness_replay import _tasks
 from harness_replay.backends.files import cache, disk, lines
-from harness_replay.backends.files.journal_file import (
-    BLOCK_BYTES,
-    CachedJournalFile,
-    JournalFile,
-    damage,
-)
+from harness_replay.backends.files.journal_file import BLOCK_BYTES, JournalFile, damage
 from harness_replay.backends.files.layout import SessionFiles
 from harness_replay.backends.files.tail import Tail, read_tail
 from harness_replay.backends.files.threads import Threads
@@ -91,33 +86,32 @@ class FileSnapshot:
         self._last_read_at = -math.inf
 
     async def read(self, first: int, last: int) -> bytes:
-        page = b"" if self._ahead else self._read_from_memory(first, last)
-        if page:
-            self._pages_from_disk = 0
-        else:
-            if first not in self._ahead:
-                self._ahead = {first: self._threads.run(self._read, first, last)}
-            page = await self._ahead.pop(first)
-            self._pages_from_disk += 1
-            if self._pages_from_disk > 1 and (following := self._following[0]) <= last:
-                ahead = self._ahead[following] = self._threads.run(self._read, following, last)
-                ahead.add_done_callback(_tasks.ignore_outcome)
+        if first not in self._ahead:
+            self._ahead = {first: self._threads.run(self._read, first, last)}
+        page = await self._ahead.pop(first)
+        self._pages_from_disk += 1
+        if self._pages_from_disk > 1 and (following := self._following[0]) <= last:
+            ahead = self._ahead[following] = self._threads.run(self._read, following, last)
+            ahead.add_done_callback(_tasks.ignore_outcome)
         self._last_read_at = time.monotonic()
         return page
 
-    def _read_from_memory(self, first: int, last: int) -> bytes:
+    def read_at_once(self, first: int, last: int) -> bytes | bytearray:
         """The next page of a long read, if the kernel has it. A thread would cost more than that.
 
         Whatever goes wrong is left for the thread to meet again, and to report.
         """
         seq, offset = self._following
-        if seq != first or time.monotonic() - self._last_read_at > _WARM_SECONDS:
+        now = time.monotonic()
+        if seq != first or self._ahead or now - self._last_read_at > _WARM_SECONDS:
             return b""
         with contextlib.suppress(OSError), disk.opened(self._files.journal) as fd:
             wanted = min(self._wanted_bytes(first, last), _CACHED_PAGE_BYTES)
-            page = CachedJournalFile(fd, self._tail.end).intact_lines(offset, wanted)
+            page = JournalFile(fd, self._tail.end).cached_lines(offset, wanted)
             if lines.seq_at(page) == first:  # Not so once a redaction has moved the lines.
-                return self._followed(offset, page)
+                self._pages_from_disk, self._last_read_at = 0, now
+                self._note_end(offset, page)
+                return page
         return b""
 
     def _read(self, first: int, last: int) -> bytes:
@@ -138,13 +132,13 @@ class FileSnapshot:
             raise unreadable(self._files, first, error) from error
         if not page:
             raise damage(self._files.session_id, first, offset)
-        return self._followed(offset, page)
+        self._note_end(offset, page)
+        return page
 
     def _wanted_bytes(self, first: int, last: int) -> int:
         tail = self._tail
         return min(PAGE_BYTES, BLOCK_BYTES + (last - first + 1) * 2 * tail.end // tail.seq)
 
-    def _followed(self, offset: int, page: bytes) -> bytes:
+    def _note_end(self, offset: int, page: bytes | bytearray) -> None:
         last_seq = lines.seq_at(page, page.rfind(b"\n", 0, -1) + 1)
         self._following = ((last_seq or 0) + 1, offset + len(page))
-        return page

@@ -43,6 +43,9 @@ class LedgerSnapshot:
             problem = f"at byte {scan.end} of the ledger, {scan.damage}"
             self.fault = _read_error(session_id, scan.tip + 1, problem)
 
+    def read_at_once(self, first: int, last: int) -> bytes:
+        return b""
+
     async def read(self, first: int, last: int) -> Page:
         try:
             return await anyio.to_thread.run_sync(self._read, first, last)

@@ -82,6 +82,9 @@ class PostgresSnapshot:
                 snapshot.fault = _damage(session_id, snapshot.tip + 1, problem)
         return snapshot
 
+    def read_at_once(self, first: int, last: int) -> bytes:
+        return b""
+
     async def read(self, first: int, last: int) -> bytes:
         last = min(last, self.tip)
         ahead, self._ahead = self._ahead.get(first), {}
