@@ -18,7 +18,7 @@ from harness_replay.journal.records import Record
 PAGE_BYTES = 1024 * 1024
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """A record on its way in. `body` is JSON on one line; `end` closes an atomic batch."""
 
     kind: str

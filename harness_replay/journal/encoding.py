@@ -33,7 +33,7 @@ _encode = msgspec.json.Encoder(enc_hook=as_builtin).encode
 _MAX_LABEL_BYTES = 1024
 
 
-class Encoded(msgspec.Struct):
+class Encoded(msgspec.Struct, gc=False):
     kind: str
     id: str
     body: bytes

@@ -8,7 +8,7 @@ from harness_replay.events.base import Event
 from harness_replay.events.types import Gate
 
 
-class EventRecord(msgspec.Struct, frozen=True):
+class EventRecord(msgspec.Struct, frozen=True, gc=False):
     """A record that holds an event, public or internal."""
 
     event: Event

@@ -22,7 +22,9 @@ from harness_replay.limits import MAX_INLINE_BYTES, MIB
 _CHECKPOINT_BYTES = 2 * MIB
 
 
-class Committed(msgspec.Struct):
+# What is made for each record and can be in no cycle is kept from the garbage collector, whose
+# passes otherwise take a third of a busy writer's time.
+class Committed(msgspec.Struct, gc=False):
     record: Record
     seq: int
     size: int
@@ -30,7 +32,6 @@ class Committed(msgspec.Struct):
 
 class _Batch(msgspec.Struct):
     records: list[Encoded]
-    ids: set[str]
     size: int
     result: asyncio.Future[int]
 
@@ -91,7 +92,7 @@ class Writer:
         if len(ids) < len(records):
             raise self._collision("one event id is in the batch twice")
         result = asyncio.get_running_loop().create_future()
-        self._queue.append(_Batch(records, ids, size, result))
+        self._queue.append(_Batch(records, size, result))
         if self._flushing is None:
             self._start_flush()
         return result
@@ -161,13 +162,14 @@ class Writer:
         while self._queue:
             batch = self._queue[0]
             size += batch.size
+            own = [record.id for record in batch.records]
             if group and (
                 size > self._group_bytes
-                or len(ids) + len(batch.ids) > self._group_records
-                or not ids.isdisjoint(batch.ids)  # A repeat waits until its twin is stored.
+                or len(ids) + len(own) > self._group_records
+                or not ids.isdisjoint(own)  # A repeat waits until its twin is stored.
             ):
                 break
-            ids.update(batch.ids)
+            ids.update(own)
             group.append(self._queue.popleft())
         return group
 

@@ -28,4 +28,4 @@ def moved_to(session_id: str, entry: Entry, record: Record) -> Entry:
     if not isinstance(record, EventRecord) or isinstance(record.event, GateOpened):
         gate = _fields_decoder.decode(fields["gate"]) | {"session_id": name}
         fields["gate"] = msgspec.Raw(msgspec.json.encode(gate))
-    return entry._replace(body=msgspec.json.encode(fields))
+    return msgspec.structs.replace(entry, body=msgspec.json.encode(fields))
