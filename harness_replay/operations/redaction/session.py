@@ -144,7 +144,7 @@ def _checked(journals: Journals, session_id: str, old: StoredRecord, body: bytes
                 session_id=session_id,
                 seq=old.seq,
             ) from None
-    return entry_of(old)._replace(body=body)
+    return msgspec.structs.replace(entry_of(old), body=body)
 
 
 async def _commit(
