@@ -137,3 +137,10 @@ def fuzz(session: nox.Session) -> None:
     """Fuzz our parsers with atheris."""
     _install(session, "test", "fuzz")
     session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
+@nox.session
+def mutation(session: nox.Session) -> None:
+    """Mutate the state machine, keyed work and the worker. At least 90% of the mutants must die."""
+    _install(session, "test", "mutation")
+    session.run("python", "-m", "tests.mutation", *session.posargs)

@@ -6,7 +6,7 @@ import pytest
 import harness_replay as hr
 from tests.support.events import EVENTS
 
-pytest_plugins = ["tests.support.postgres"]
+pytest_plugins = ["tests.support.postgres", "tests.support.virtual_time"]
 
 # A run that was started in the background ignores Ctrl-C, and so would the commands that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -20,10 +20,12 @@ class CallNode:
     call: ToolCall
     # The turn that owns the keys of the call's turn, which a turn shares with its retries.
     keys_of: str | None
-    # The list that shows it, which is its turn's. None while only a gate has named it.
+    # The list that shows it, which is its turn's. See `is_listed` for None.
     listed_in: list[ToolCall] | None = None
     # Whether a model's message holds it. A step may be stored after its tool ran.
     in_message: bool = False
+    # That message is withdrawn.
+    retracted: bool = False
     open_gates: set[str] = field(default_factory=set)
     # The id of the event that holds its result.
     result_event_id: str | None = None
@@ -31,7 +33,7 @@ class CallNode:
     @property
     def is_listed(self) -> bool:
         """False while only a gate has named it, and once it is retracted without having started."""
-        return any(call is self.call for call in reversed(self.listed_in or ()))
+        return self.listed_in is not None
 
 
 class LoopCalls:
@@ -78,7 +80,8 @@ class LoopCalls:
     def for_result(self, call_id: str, keys_of: str | None, together: int) -> CallNode | None:
         """`together` counts this result and those with its id that follow in the same step."""
         own = self._latest(call_id, keys_of)
-        unanswered = [n for n in own or self._newest.get(call_id, []) if n.call.result is None]
+        calls = own or _standing(self._newest.get(call_id, []))
+        unanswered = [node for node in calls if node.call.result is None]
         if len(unanswered) > together:
             # Results that come one by one come as their calls end.
             return _first(
@@ -91,7 +94,12 @@ class LoopCalls:
         return next(iter(unanswered or own[-1:]), None)
 
     def _latest(self, call_id: str, keys_of: str | None) -> list[CallNode]:
-        return self._replies.get((call_id, keys_of), (None, []))[1]
+        return _standing(self._replies.get((call_id, keys_of), (None, []))[1])
+
+
+def _standing(calls: list[CallNode]) -> list[CallNode]:
+    """A retracted call must not get what is meant for one that took its place."""
+    return [node for node in calls if not node.retracted] or calls
 
 
 def _first(calls: list[CallNode], *preferences: Fits) -> CallNode | None:

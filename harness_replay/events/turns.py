@@ -198,7 +198,7 @@ class TurnMachine:
         self._added: dict[str, tuple[TurnNode, Event, list[MessageAdded]]] = {}
         # Counts replies, so that calls which were asked for together can be told from later ones.
         self._reply = 0
-        self._queued = 0
+        self._queued: set[TurnNode] = set()
         self._changes: list[Change] = []
         for delivery in deliveries:
             self.apply(delivery)
@@ -247,10 +247,10 @@ class TurnMachine:
     def _node_of(self, event: Event) -> TurnNode:
         node = self._nodes.get(event.turn_id)
         if node is not None and (event.turn_id is not None or self._continues(node, event)):
-            if node.turn.status == "queued" and type(event) in STATUS_AFTER:
+            if node in self._queued and type(event) in STATUS_AFTER:
                 self._leave_queue(node, event)
             return node
-        if isinstance(event, ev.TurnQueued) and event.turn_id is not None:
+        if isinstance(event, ev.TurnQueued):
             return self._enqueue(event)
         # A reader that began mid-turn never saw its start, and a step needs no turn at all.
         starts = event.turn_id is not None or isinstance(event, ev.TurnStarted)
@@ -271,8 +271,8 @@ class TurnMachine:
         if node.parent is not None:
             node.parent.children.append(node)
         else:
-            self.roots.insert(len(self.roots) - self._queued, node)
-        self.turns.insert(len(self.turns) - self._queued, turn)
+            self.roots.insert(len(self.roots) - len(self._queued), node)
+        self.turns.insert(len(self.turns) - len(self._queued), turn)
         self._nodes[turn.id] = self._latest_in_loop[turn.loop_id] = node
         if turn.id is not None:
             parent_id = node.parent.turn.id if node.parent else None
@@ -284,24 +284,23 @@ class TurnMachine:
         node = self._nodes[turn.id] = TurnNode(turn, self.last_seq, turn.id, queued=event)
         self.roots.append(node)
         self.turns.append(turn)
-        self._queued += 1
+        self._queued.add(node)
         return node
 
     def _leave_queue(self, node: TurnNode, event: Event) -> None:
         """It takes its place among the others when it starts, or when it is withdrawn."""
         if isinstance(event, ev.TurnQueued):
             return
-        from_end = self.roots.index(node, -self._queued) - len(self.roots)
+        from_end = self.roots.index(node, -len(self._queued)) - len(self.roots)
         del self.roots[from_end], self.turns[from_end]
-        self._queued -= 1
+        self._queued.remove(node)
         self._place(node, event)
         if isinstance(event, ev.TurnStarted):
             node.turn.events.clear()
 
     def _continues(self, node: TurnNode, event: Event) -> bool:
-        same_place = (
-            node.turn is self.turns[-1 - self._queued] and node.turn.loop_id == event.loop_id
-        )
+        is_latest = node.turn is self.turns[-1 - len(self._queued)]
+        same_place = is_latest and node.turn.loop_id == event.loop_id
         return same_place and not isinstance(event, ev.TurnStarted)
 
     def _parent_of(self, event: Event) -> TurnNode | None:
@@ -432,8 +431,10 @@ class TurnMachine:
 
     def _unrequest(self, call: CallNode) -> None:
         """A call that has started stays listed, as one that `Turn.once` made would be."""
+        call.retracted = True
         if call.call.key is None and call.listed_in is not None:
             call.listed_in[:] = [other for other in call.listed_in if other is not call.call]
+            call.listed_in = None
 
     def _result_stored(
         self, node: TurnNode, event: Event, block: ToolResultBlock, to_come: Counter[str] | None

@@ -16,6 +16,7 @@ from harness_replay.errors import (
     TurnExistsError,
     TurnInProgressError,
     TurnPausedError,
+    TurnStateError,
 )
 from harness_replay.events import types as ev
 from harness_replay.events.base import Event
@@ -130,9 +131,14 @@ async def queued_turn(control: Controller, turn_id: str, resumable: bool) -> Sta
     queued = await journals.find_event(session_id, keys.turn_queued(turn_id), ev.TurnQueued)
     context = await origins.find_context(journals, session_id, turn_id)
     head = control.state.next_in_queue()
-    if queued is None or head is None or head.id != turn_id:
+    if head is None or head.id != turn_id:
         raise NothingToResumeError(
             f"turn {turn_id!r} is not next in the queue", session_id=session_id
+        )
+    if queued is None:
+        raise TurnStateError(
+            f"turn {turn_id!r} was queued by a published event; queue prompts with send()",
+            session_id=session_id,
         )
     origin = Origin(queued.by, context, queued.agent_name)
     start = await _first_start(
