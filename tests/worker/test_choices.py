@@ -41,7 +41,10 @@ def test_the_backoff_doubles_up_to_a_minute():
         ([hr.TurnQueued(**at())], Choice("start", "t")),
         ([hr.TurnQueued(**at(), agent_name="billing")], None),
         ([hr.TurnStarted(**at(), agent_name="billing")], None),
-        ([hr.TurnStarted(**at(), agent_name="billing"), hr.TurnQueued(**at("q"))], Choice("recover")),
+        (
+            [hr.TurnStarted(**at(), agent_name="billing"), hr.TurnQueued(**at("q"))],
+            Choice("recover"),
+        ),
         (attempts(0, reason="forked"), None),
         (attempts(0), Choice("resume", "t")),
         (attempts(1, seconds_ago=0.25), Choice("resume", "t", 0.25)),
