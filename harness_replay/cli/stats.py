@@ -16,6 +16,7 @@ from harness_replay.harness import finder_of, journals_of
 from harness_replay.session.filters import Filters
 
 _DAY = click.DateTime(["%Y-%m-%d"])
+_NAMELESS = {"model": "(unnamed model)", "owner": "(no owner)", "tool": "(unnamed tool)"}
 
 
 @click.command()
@@ -58,7 +59,7 @@ async def stats(
         for key, tally in groups:
             print_json({by: key} | _fields(tally))
     elif groups:
-        rows = [_row(by, key or "(none)", tally) for key, tally in groups]
+        rows = [_row(by, key or _NAMELESS.get(by, ""), tally) for key, tally in groups]
         rows += [_row(by, "total", tallies.total)] if len(rows) > 1 else []
         Screen().table(list(rows[0]), [[(text, "") for text in row.values()] for row in rows])
     else:

@@ -135,7 +135,8 @@ class ModelCall:
 
     `seq` is that of the step that holds the reply. An attempt that failed or was cut off has the
     seq of its internal note and no `reply`, and `error` has the exception's class and text.
-    `first_token_at` is None if nothing was streamed.
+    `model` is the name that the reply gave, or else the request's "model". `first_token_at` is
+    None if nothing was streamed.
     """
 
     seq: int

@@ -1,7 +1,7 @@
 """A model call as keyed work: its reply is the step with its key, and a note records the call."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -89,7 +89,7 @@ class ModelWork(KeyedWork[Message]):
 
         async def decide() -> None:
             run.check_not_stopped()
-            note = self._note(step, model=result.model, usage=result.usage)
+            note = self._note(step, result.model, usage=result.usage)
             shown = [] if result.message == _NO_REPLY else [result.message]
             reply = run.steps.reply(step, shown, self.key)
             stored = run.control.commit([reply, note, *self._more()])
@@ -126,12 +126,13 @@ class ModelWork(KeyedWork[Message]):
             self.run.steps.end_call(step, failed=failed)
         return step
 
-    def _note(self, step: OpenStep, **outcome: Any) -> ev.InternalNote:
+    def _note(self, step: OpenStep, model: str | None = None, **outcome: Any) -> ev.InternalNote:
         loop_id, turn_id, _ = self.run.place
         call = ModelCallNote(
             key=self.key,
             started_at=self._started_at,
             first_token_at=step.first_token_at,
+            model=model or _model_named_in(self.request),
             request=self._stored.request,
             base=self._stored.base,
         )
@@ -144,3 +145,9 @@ class ModelWork(KeyedWork[Message]):
         if (observation := self.run.root.observation) is not None:
             observation.requests[note.event_id] = self._as_sent
         return note
+
+
+def _model_named_in(request: object) -> str | None:
+    """A failed call has no reply to name its model, and must still count against that model."""
+    name = request.get("model") if isinstance(request, Mapping) else None
+    return name if isinstance(name, str) else None

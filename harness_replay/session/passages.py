@@ -35,6 +35,14 @@ class Piece(NamedTuple):
     passage: Passage
     original: str
 
+    @property
+    def texts(self) -> list[str]:
+        return self.original.split(_APART)
+
+    @property
+    def is_title(self) -> bool:
+        return self.passage.key == _TITLE_KEY
+
 
 def fold(text: str) -> str:
     """Without differences of case, width and spacing. Stored indexes depend on this recipe."""

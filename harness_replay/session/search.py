@@ -14,13 +14,15 @@ from harness_replay.session import listing, passages
 from harness_replay.session.filters import Filters
 from harness_replay.session.finder import Finder, Listed
 from harness_replay.session.listing import SessionInfo
+from harness_replay.session.updates import default_title
 
 
 class SearchHit(msgspec.Struct, frozen=True, kw_only=True):
     """A record that holds the query, and a line of the text around its first match.
 
     `seq` is 0 for a match in the session's id. For one in the title, it is the record that set
-    the title. `title` is the session's present one.
+    the title, unless the title was made of a prompt that is a hit itself. `title` is the
+    session's present one.
     """
 
     session_id: str
@@ -114,13 +116,30 @@ async def _hits(
             found.append(passage)
         elif needle in passage.text:
             found.append(passage._replace(text=""))
+    # A title that was made of the prompt after it would show the same words twice.
+    in_title: SearchHit | None = None
     for seq in passages.standing(passage for passage in found if passage.seq >= first):
-        async with aclosing(_pieces(journals, info.id, seq, seq)) as pieces:
-            async for passage, original in pieces:
-                if needle in (passage.text or ""):
-                    snippet = passages.snippet(original, needle)
-                    yield SearchHit(session_id=info.id, seq=seq, snippet=snippet, title=info.title)
-                    break
+        if (piece := await _piece_with(needle, journals, info.id, seq)) is None:
+            continue
+        snippet = passages.snippet(piece.original, needle)
+        hit = SearchHit(session_id=info.id, seq=seq, snippet=snippet, title=info.title)
+        if in_title and in_title.title not in map(default_title, piece.texts):
+            yield in_title
+        in_title = hit if piece.is_title else None
+        if not piece.is_title:
+            yield hit
+    if in_title:
+        yield in_title
+
+
+async def _piece_with(
+    needle: str, journals: Journals, session_id: str, seq: int
+) -> passages.Piece | None:
+    async with aclosing(_pieces(journals, session_id, seq, seq)) as pieces:
+        async for piece in pieces:
+            if needle in (piece.passage.text or ""):
+                return piece
+    return None
 
 
 async def _pieces(

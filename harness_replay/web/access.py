@@ -56,7 +56,8 @@ class Access:
         for origin in request.headers.getlist("origin"):
             if origin not in self._origins:
                 message = (
-                    f"posts from {origin[:200]!r} are refused; the server must list that origin"
+                    f"posts from {origin[:200]!r} are refused; the server must list that origin, "
+                    "as in create_app(origins=[...])"
                 )
                 raise Refusal(403, "ForbiddenOrigin", message)
 

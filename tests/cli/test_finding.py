@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -73,6 +74,28 @@ async def test_stats(store, shop, by, expected):
         for row in rows
     } == expected
     assert (await cli("stats", store, "--by", by)).output.startswith(by.upper())
+
+
+async def test_a_failed_call_counts_against_the_model_that_was_asked(store, harness):
+    async def overloaded(request):
+        raise ConnectionError
+
+    async def nameless(request):
+        return hr.Message.assistant("Sure.")
+
+    await chat(harness, "no model", "Hello")
+    async with harness.session("chat") as session, session.turn("Hello") as turn:
+        with pytest.raises(ConnectionError):
+            await turn.model("reply", overloaded, {"model": "large"})
+        await turn.model("reply", nameless, {"model": "small"})
+        await turn.model("summary", nameless, "Sum it up.")
+    _, *lines = (await cli("stats", store, "--by", "model")).output.splitlines()
+    assert [re.split(r"\s{2,}", line)[:5] for line in lines] == [
+        ["large", "1", "0", "1", "1"],
+        ["small", "1", "0", "1", "0"],
+        ["(unnamed model)", "1", "0", "1", "0"],
+        ["total", "2", "0", "3", "1"],
+    ]
 
 
 async def test_stats_by_day_leave_out_the_time_that_a_turn_waited(store, harness):

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 from datetime import timedelta
 
 import pytest
@@ -7,7 +8,8 @@ import harness_replay as hr
 from harness_replay.harness import journals_of
 from harness_replay.operations import delete_session
 from harness_replay.session import indexer
-from tests.finding.stores import assert_index_is_whole, chat
+from harness_replay.session.updates import default_title
+from tests.finding.stores import all_pages, assert_index_is_whole, chat
 from tests.support.events import Note
 
 
@@ -61,6 +63,21 @@ async def test_it_finds_ids_titles_tools_and_an_applications_events(harness):
     for query in ("7731", "timed out", "own event"):
         assert len(await found(harness, query)) == 1
     assert await found(harness, "refund 7731") == []
+
+
+@pytest.mark.parametrize("prompt", ["Refund  order 7", "Refund order 7, " + "please " * 20])
+async def test_a_title_that_was_made_of_a_prompt_is_no_second_hit(harness, prompt):
+    await harness.update_session("chat", title=default_title(prompt))
+    async with harness.session("chat") as session:
+        async with session.turn(prompt) as turn:
+            reply = await turn.step("No refund.")
+        (first,) = (await session.transcript()).turns
+    hits = await all_pages(functools.partial(harness.search, "refund"), 1, lambda hit: hit)
+    assert [hit.seq for hit in hits] == [reply - 1, reply]
+
+    async with harness.session("chat") as session:
+        await session.publish(hr.MessagesRetracted(event_ids=[first.events[0].event_id]))
+    assert await found(harness, "refund") == [default_title(prompt), "No refund."]
 
 
 async def test_it_never_matches_private_data(harness):

@@ -96,7 +96,7 @@ class Spans:
     def called_model(self, call: hr.ModelCall) -> None:
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.response.model": call.model,
+            "gen_ai.response.model": None if call.error else call.model,
             "gen_ai.usage.input_tokens": call.usage and call.usage.input_tokens,
             "gen_ai.usage.output_tokens": call.usage and call.usage.output_tokens,
             "harness_replay.seq": call.seq,
