@@ -1,5 +1,6 @@
 """Events as labelled lines for a person. `show` and `tail` share this wording."""
 
+import json
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -47,7 +48,10 @@ def _compact(value: object) -> str:
 
 
 def question(gate: ev.Gate) -> str:
-    return "\n".join(part for part in (gate.title, gate.body.replace("\n\n", "\n")) if part)
+    """Without a body that only repeats the arguments, which get a line of their own."""
+    as_body = json.dumps(gate.arguments, sort_keys=True, ensure_ascii=False)
+    body = "" if gate.arguments is not None and gate.body == as_body else gate.body
+    return "\n".join(part for part in (gate.title, body.replace("\n\n", "\n")) if part)
 
 
 def gate_lines(gate: ev.Gate) -> Iterator[Line]:

@@ -79,3 +79,11 @@ async def test_an_answer_edits_arguments_and_allows_a_tool_always(store, harness
     assert resolved["arguments"] == {"order": 7, "amount": 25}
     async with harness.session("chat") as session:
         assert session.always_allowed == ["refund"]
+
+
+async def test_a_body_that_only_repeats_the_arguments_is_shown_once(store, harness):
+    async with harness.session("chat") as session:
+        for key, body in (("same", '{"order": 7}'), ("other", '{"order": 8}')):
+            await session.open_gate(key, "Refund?", body, arguments={"order": 7})
+    printed = (await cli("gates", store)).stdout
+    assert (printed.count('{"order": 7}'), printed.count('{"order": 8}')) == (2, 1)

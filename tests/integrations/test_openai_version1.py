@@ -1,5 +1,6 @@
 """Turns that version 1 of the format left paused in the middle of their work."""
 
+import pytest
 from agents import Agent, handoff
 from agents.testing import ScriptedModel, assistant_message
 
@@ -7,6 +8,11 @@ from harness_replay.integrations.openai_agents import run
 from harness_replay.operations import import_session
 from tests.integrations.shops import OpenAIShop, approve_all, told
 from tests.integrations.write_samples import SAMPLES
+
+
+@pytest.fixture
+def target(shared_target):
+    return shared_target
 
 
 async def resumed(harness, name, agent):

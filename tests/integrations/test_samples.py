@@ -8,6 +8,11 @@ from tests.integrations.shops import approve_all, told
 from tests.integrations.write_samples import SAMPLES
 
 
+@pytest.fixture
+def target(shared_target):
+    return shared_target
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 async def test_a_stored_sample_goes_on(shop, framework, harness, version):
     await import_session(harness, SAMPLES / f"{framework}.{version}.jsonl")
