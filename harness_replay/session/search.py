@@ -123,7 +123,7 @@ async def _hits(
             continue
         snippet = passages.snippet(piece.original, needle)
         hit = SearchHit(session_id=info.id, seq=seq, snippet=snippet, title=info.title)
-        if in_title and in_title.title not in map(default_title, piece.texts):
+        if in_title and all(default_title(text) != info.title for text in piece.texts):
             yield in_title
         in_title = hit if piece.is_title else None
         if not piece.is_title:
