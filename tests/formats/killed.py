@@ -43,15 +43,16 @@ async def main(store):
         return order
 
     async def run(session_id):
-        async with harness.session(session_id) as session:
-            async with session.turn("Refund order 7", turn_id="turn") as turn:
-                await agent(turn, tool)
+        session = await harness.session(session_id)
+        async with session, session.turn("Refund order 7", turn_id="turn") as turn:
+            await agent(turn, tool)
 
     async def gate_of(session_id):
         async with harness.watch(session_id) as stream:
             async for event, _ in stream:
                 if isinstance(event, hr.GateOpened):
                     return event.gate.id
+        raise AssertionError("no gate opened")
 
     harness = await hr.connect(store)
     runs = {name: asyncio.create_task(run(name)) for name in (*KILLED, "approved")}

@@ -39,6 +39,7 @@ async def ending(harness, session_id):
             is_end = isinstance(event, hr.TurnDone | hr.TurnFailed | hr.TurnInterrupted)
             if is_end and event.turn_id == "turn":
                 return event
+    raise AssertionError("the turn did not end")
 
 
 async def test_every_turn_goes_on_and_no_tool_runs_twice(harness):
