@@ -95,7 +95,7 @@ async def _windowed(
     for how, samples in (("kept open", held), ("opened for it", reopened)):
         label = f"{kind} with a window after {long:,} turns, the session {how}"
         peer = f"after {short:,} turns"
-        yield Row(label, "ms", samples["long"], peer, samples["short"], times=1 / 1.3)
+        yield Row(label, "ms", samples["long"], peer, samples["short"], cost=1.3)
 
 
 async def _whole(bench: Bench, harness: hr.Harness, shop: _Shop) -> AsyncIterator[Row]:
@@ -114,7 +114,7 @@ async def _whole(bench: Bench, harness: hr.Harness, shop: _Shop) -> AsyncIterato
     for how, samples in (("kept open", held), ("opened for it", reopened)):
         turns = len(history) // 2
         label = f"An OpenAI agent's turn with all of {turns:,} turns, the session {how}"
-        yield Row(label, "ms", samples["ours"], "SQLiteSession", samples["theirs"], times=1 / 1.2)
+        yield Row(label, "ms", samples["ours"], "SQLiteSession", samples["theirs"], cost=1.2)
 
 
 async def run(bench: Bench) -> AsyncIterator[Row]:

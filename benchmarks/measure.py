@@ -41,7 +41,8 @@ def check(what: str, got: object, expected: object) -> None:
 class Row:
     """One figure, as a sample a round. More is better if the unit ends in "/s", else less is.
 
-    The target is `times` the peer, or `under` a value, or a `rule` in words with its verdict.
+    The target is `times` the peer, or at most `cost` times the peer's cost, or `under` a value,
+    or a `rule` in words with its verdict.
     """
 
     label: str
@@ -52,6 +53,7 @@ class Row:
     times: float | None = None
     under: float | None = None
     rule: tuple[str, bool] | None = None
+    cost: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -66,6 +68,8 @@ class Row:
     def met(self) -> bool | None:
         if self.times is not None:
             return self.ratio is not None and self.ratio >= self.times
+        if self.cost is not None:
+            return self.ratio is not None and self.ratio * self.cost >= 1
         if self.under is not None:
             return median(self.ours) < self.under
         return self.rule[1] if self.rule else None

@@ -78,7 +78,7 @@ async def _windowed(bench: Bench, short: int, long: int) -> AsyncIterator[Row]:
     for how, samples in (("kept open", held), ("opened for it", reopened)):
         label = f"A turn with a window after {long:,} turns, the session {how}"
         yield Row(
-            label, "ms", samples["long"], f"after {short:,} turns", samples["short"], times=1 / 1.3
+            label, "ms", samples["long"], f"after {short:,} turns", samples["short"], cost=1.3
         )
 
 
@@ -125,7 +125,7 @@ async def _whole(bench: Bench, turns: int) -> AsyncIterator[Row]:
         ("opened for it", "Pydantic AI with a JSON file", reopened),
     ):
         label = f"A turn with the whole history of {turns:,} turns, the session {how}"
-        yield Row(label, "ms", samples["ours"], peer, samples["theirs"], times=1 / 1.2)
+        yield Row(label, "ms", samples["ours"], peer, samples["theirs"], cost=1.2)
 
 
 async def _in_file_ms(shop: _Shop, file: Path) -> float:

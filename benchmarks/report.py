@@ -45,6 +45,8 @@ def _figure(samples: Sequence[float], unit: str) -> str:
 def _target(row: Row) -> str:
     if row.times is not None:
         return f"{row.times:g}x"
+    if row.cost is not None:
+        return f"{1 / row.cost:.2f}x ({row.cost:g} times the cost)"
     if row.under is not None:
         return f"under {row.under:g} {row.unit}"
     return row.rule[0] if row.rule else ""
@@ -134,9 +136,9 @@ def _draw(path: Path, tables: str) -> None:
     from matplotlib.figure import Figure
 
     bars = [
-        (f"{label}: {peer}", float(ratio[:-1]), float(target[:-1]), verdict == "met")
+        (f"{label}: {peer}", float(ratio[:-1]), float(times[1]), verdict == "met")
         for label, _, peer, _, ratio, target, verdict in _cells_in(tables)
-        if ratio and re.fullmatch(r"[\d.]+x", target) and not peer.startswith("itself")
+        if ratio and (times := re.match(r"([\d.]+)x", target)) and not peer.startswith("itself")
     ]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9}):
         figure = Figure(figsize=(10, 1.1 + 0.28 * len(bars)), layout="constrained")

@@ -353,6 +353,7 @@ class Harness:
             await self._watches.aclose(StoreClosedError("the harness is closed; connect again"))
         finally:
             self._journals.closed = True
+            self._journals.shelf.forget()
             await reader.aclose()
 
 

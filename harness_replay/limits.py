@@ -24,6 +24,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     subscriber_events: int = 1024
     subscriber_bytes: int = 8 * MIB
     draft_chars: int = MIB
+    # The stored size of the model histories that a harness keeps of sessions that it has closed.
+    history_bytes: int = 32 * MIB
     # How many prompts may wait in one session.
     queued_prompts: int = 1000
     # How long a PostgreSQL lease outlives its last renewal.

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from harness_replay.errors import ReplayReadError
 from harness_replay.events.base import Delivery
-from harness_replay.events.history import HistoryKind, Lookback, ModelHistory
+from harness_replay.events.history import HistoryKind, Lookback
 from harness_replay.journal.backend import Snapshot
 from harness_replay.journal.cursor import Cursor, take_slice
 from harness_replay.journal.records import EventRecord, RecordDelivery, Unfetched
@@ -84,13 +84,13 @@ def if_needed(found: RecordDelivery, needs: Needs) -> Delivery | None:
     return None
 
 
-async def read_model_history(
+async def read_model_events(
     journals: Journals, session_id: str, last: int, kind: HistoryKind, limit: int | None
-) -> ModelHistory:
+) -> list[Delivery]:
     lookback, deliveries = Lookback(kind, limit), []
     async with aclosing(newest_first(journals, session_id, last, kind.needs)) as events:
         async for delivery in events:
             deliveries.append(delivery)
             if lookback.is_far_enough(delivery.event):
                 break
-    return ModelHistory(kind, deliveries[::-1])
+    return deliveries[::-1]

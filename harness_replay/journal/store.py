@@ -17,6 +17,7 @@ from harness_replay.journal.backend import Backend, NoRelay, Reader, Snapshot
 from harness_replay.journal.cursor import Cursor, EventCursor, RecordCursor
 from harness_replay.journal.records import EventRecord, RecordDelivery, StoredRecord, Unfetched
 from harness_replay.journal.requests import ReplayRequest, StoreReplayRequest
+from harness_replay.journal.shelf import Shelf
 from harness_replay.journal.views import (
     Decoders,
     EventView,
@@ -53,6 +54,7 @@ class Journals:
         self.record_requests = record_requests
         # What `seam.observe` has registered.
         self.observers: dict[object, Any] = {}
+        self.shelf = Shelf(limits.history_bytes)
         self.writable = backend is not None
         self.closed = False
         # A store with no relay has no threads or connections either, so a child can use its copy.

@@ -63,7 +63,8 @@ async def delete_session(
     `interrupt`, its turns are ended meanwhile, in the name of `by`. If this is cancelled while
     it waits, nothing is deleted; after that, deleting goes on.
     """
-    session_id, backend = session_id_text(session_id), journals_of(harness).backend
+    session_id, journals = session_id_text(session_id), journals_of(harness)
+    backend = journals.backend
     check_wait(wait)
     head = (await backend.heads([session_id])).get(session_id)
     if head is None:
@@ -72,7 +73,7 @@ async def delete_session(
     while True:
         try:
             # Also where it is marked as deleted: a killed attempt may have left its records.
-            return await _delete(backend, session_id, None) and not head.deleted
+            return await _delete(journals, session_id, None) and not head.deleted
         except LeaseHeldError:
             if (pause := next(pauses, None)) is None:
                 raise
@@ -139,7 +140,7 @@ async def _prune(
                 continue
             verdict = _verdict(info, heads[info.id], unfinished)
             if verdict == "deleted" and not dry_run:
-                verdict = await _delete_if_unchanged(journals.backend, info.id, heads[info.id])
+                verdict = await _delete_if_unchanged(journals, info.id, heads[info.id])
             if verdict == "deleted":
                 report.deleted += 1
                 report.size_bytes += info.size_bytes
@@ -190,14 +191,17 @@ def _verdict(info: SessionInfo, head: SessionStat, unfinished: bool) -> Verdict:
     return "deleted" if unfinished or info.state == "idle" else "unfinished"
 
 
-async def _delete_if_unchanged(backend: Backend, session_id: str, head: SessionStat) -> Verdict:
+async def _delete_if_unchanged(journals: Journals, session_id: str, head: SessionStat) -> Verdict:
     try:
-        if await _delete(backend, session_id, head.version):
+        if await _delete(journals, session_id, head.version):
             return "deleted"
     except LeaseHeldError:
         return "in_use"
-    return "deleted" if (await backend.heads([session_id]))[session_id].deleted else "in_use"
+    heads = await journals.backend.heads([session_id])
+    return "deleted" if heads[session_id].deleted else "in_use"
 
 
-async def _delete(backend: Backend, session_id: str, version: object) -> bool:
-    return await _tasks.result_of(_tasks.start(backend.delete(session_id, if_version=version)))
+async def _delete(journals: Journals, session_id: str, version: object) -> bool:
+    journals.shelf.forget(session_id)
+    deleting = journals.backend.delete(session_id, if_version=version)
+    return await _tasks.result_of(_tasks.start(deleting))

@@ -70,7 +70,7 @@ async def read_history(
     control: Controller, loop_id: str | None, reader: NoteReader, limit: int | None
 ) -> "History":
     kind = _Kind(loop_id, reader.prefixes, reader.snapshots)
-    history = await control.histories.get(kind, limit)
+    history = await control.recall.history(kind, limit)
     decoded = _decoded.setdefault(history, {}).setdefault(reader, _Decoded())
     decoded.catch_up(history, reader)
     return History(control, history, decoded)

@@ -26,8 +26,7 @@ from harness_replay.journal.writer import Committed, Writer
 from harness_replay.live.hub import Hub
 from harness_replay.live.router import Router
 from harness_replay.session import keys
-from harness_replay.session.histories import Histories
-from harness_replay.session.requests import RequestLog
+from harness_replay.session.recall import Recall
 
 if TYPE_CHECKING:
     from harness_replay.session.keyed import Finished, KeyedWork
@@ -82,6 +81,7 @@ class Controller:
         session_id: str,
         lease: Lease,
         state: SessionState,
+        edition: object,
         on_failure: Callable[[], object],
     ) -> None:
         self.journals = journals
@@ -91,12 +91,10 @@ class Controller:
         self.encoder = Encoder(journals.registry, journals.limits, session_id)
         self.writer = Writer(journals, session_id, lease, state, self._committed, self._failed)
         self.runs: dict[str, TurnCode] = {}
-        self.histories = Histories(journals, session_id, state)
-        self.requests = RequestLog(journals, session_id, state)
+        self.recall = Recall(journals, session_id, state, edition)
         # Each is told of every commit, before anyone who waits for that commit goes on.
         self.followers: dict[object, Callable[[Sequence[RecordDelivery]], None]] = {
-            self.histories: self.histories.committed,
-            self.requests: self.requests.committed,
+            self.recall: self.recall.committed
         }
         # Gates whose answer the running code has not looked at yet.
         self.unseen_gates: set[str] = set()

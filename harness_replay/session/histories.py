@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from harness_replay.events.base import Delivery
 from harness_replay.events.history import HistoryKind, ModelHistory
-from harness_replay.journal.backwards import if_needed, read_model_history
+from harness_replay.journal.backwards import if_needed, read_model_events
 from harness_replay.journal.records import RecordDelivery
-from harness_replay.journal.state import SessionState
+from harness_replay.journal.shelf import stored_size
 from harness_replay.journal.store import Journals
 
 _KEPT_HISTORIES = 16
@@ -25,6 +25,8 @@ class _Kept:
         # What was committed after the history's last event.
         self.newer: list[Delivery] = []
         self.reading = asyncio.Lock()
+        # The stored size of the history's events.
+        self.size = 0
 
     @property
     def has_outgrown_its_limit(self) -> bool:
@@ -32,10 +34,10 @@ class _Kept:
 
 
 class Histories:
-    def __init__(self, journals: Journals, session_id: str, state: SessionState) -> None:
+    def __init__(self, journals: Journals, session_id: str, seq: int) -> None:
         self._journals = journals
         self._session_id = session_id
-        self._state = state
+        self._seq = seq
         # The one that was used last comes last.
         self._kept: dict[tuple[HistoryKind, int | None], _Kept] = {}
 
@@ -54,14 +56,20 @@ class Histories:
         history, newer = kept.history, kept.newer
         kept.history, kept.newer = None, []
         if history is None or not history.extend(newer):
-            kept.growth = 0
-            history = await read_model_history(
-                self._journals, self._session_id, self._state.seq, kept.kind, kept.limit
+            kept.growth = kept.size = 0
+            newer = await read_model_events(
+                self._journals, self._session_id, self._seq, kept.kind, kept.limit
             )
+            history = ModelHistory(kept.kind, newer)
+        kept.size += stored_size(newer)
         kept.history = history
         return history
 
+    def size(self) -> int:
+        return sum(kept.size + stored_size(kept.newer) for kept in self._kept.values())
+
     def committed(self, records: Sequence[RecordDelivery]) -> None:
+        self._seq = records[-1].seq
         for name, kept in list(self._kept.items()):
             needed = [*filter(None, (if_needed(found, kept.kind.needs) for found in records))]
             kept.newer += needed

@@ -15,7 +15,7 @@ from harness_replay.errors import (
 )
 from harness_replay.events.types import GateResolved
 from harness_replay.journal.encoding import Encoder
-from harness_replay.journal.state import SessionState, checkpointed_state, load_state
+from harness_replay.journal.state import SessionState, load_state
 from harness_replay.journal.store import Journals
 from harness_replay.live.notices import Notices
 from harness_replay.live.router import Router
@@ -134,7 +134,8 @@ class Leases:
             if lease is None:
                 return None
             try:
-                state = await checkpointed_state(journals, session_id)
+                head = (await backend.heads([session_id], checkpoints=True)).get(session_id)
+                state = SessionState.from_checkpoint(head.checkpoint if head else None)
                 if state.seq != lease.tip:
                     await state.catch_up(journals, session_id)
                 if state.seq != lease.tip:
@@ -143,7 +144,10 @@ class Leases:
             except BaseException:
                 await lease.release(None)
                 raise
-            session = Session(journals, self.router, session_id, lease, state, self._forget)
+            edition = head and head.edition
+            session = Session(
+                journals, self.router, session_id, lease, state, self._forget, edition
+            )
             self._current[session_id] = session
             self._unclosed.add(session)
             try:

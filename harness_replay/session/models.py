@@ -15,7 +15,7 @@ from harness_replay.events.model_calls import MODEL_CALL_TOPIC, ModelCallNote, M
 from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
 from harness_replay.session.raised import describe, details_of
-from harness_replay.session.requests import StoredRequest
+from harness_replay.session.requests import StoredRequest, request_json
 from harness_replay.session.run import TurnRun
 from harness_replay.session.starts import stamped
 from harness_replay.session.steps import OpenStep
@@ -53,9 +53,9 @@ class ModelWork(KeyedWork[Message]):
         """Nothing is stored: a call that leaves no trace is simply made again."""
         control = self.run.control
         if self.request is not None and control.journals.record_requests:
-            self._stored = await control.requests.stored(self.request, self.run.place.loop_id)
+            self._stored = await control.recall.stored_request(self.request, self.run.place.loop_id)
             if self.run.root.observation is not None:
-                self._as_sent = control.requests.as_json(self.request)
+                self._as_sent = request_json(control.journals, control.session_id, self.request)
             self.run.check_running()
         self._step, self._started_at = self.run.steps.begin_call(), now()
 

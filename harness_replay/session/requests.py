@@ -27,7 +27,7 @@ from harness_replay.journal.credentials import without_credentials
 from harness_replay.journal.encoding import CODEC_ERRORS, Encoder, nests_deeper
 from harness_replay.journal.model_calls import Rebuilt, RequestReader, stored_requests
 from harness_replay.journal.records import EventRecord, RecordDelivery
-from harness_replay.journal.state import SessionState
+from harness_replay.journal.shelf import stored_size
 from harness_replay.journal.store import Journals
 from harness_replay.limits import KIB, MIB
 
@@ -54,6 +54,14 @@ class StoredRequest(NamedTuple):
 
     request: Any = msgspec.UNSET
     base: Reference | None = None
+
+
+def request_json(journals: Journals, session_id: str, request: object) -> bytes:
+    """A request as it is recorded. Raises `InvalidEventError` if it cannot be."""
+    # A request holds a whole history, so the limit of a record is for its difference.
+    whole = max(MAX_REQUEST_BYTES, journals.limits.record_bytes)
+    limits = msgspec.structs.replace(journals.limits, record_bytes=whole)
+    return without_credentials(Encoder(journals.registry, limits, session_id).result(request))
 
 
 class _HeldValues:
@@ -88,17 +96,13 @@ class RequestLog:
         self,
         journals: Journals,
         session_id: str,
-        state: SessionState,
+        seq: int,
         reader: RequestReader | None = None,
     ) -> None:
         """A `reader` is for records that are in no store yet, and that all go to `committed`."""
         self._journals = journals
         self._session_id = session_id
-        self._state = state
-        # A request holds a whole history, so the limit of a record is for its difference.
-        whole = max(MAX_REQUEST_BYTES, journals.limits.record_bytes)
-        limits = msgspec.structs.replace(journals.limits, record_bytes=whole)
-        self._encoder = Encoder(journals.registry, limits, session_id)
+        self._seq = seq
         self._reader = reader or stored_requests(journals, session_id)
         self._held = _HeldValues(self._reader)
         # The notes that hold a request, oldest first.
@@ -108,20 +112,27 @@ class RequestLog:
         self._known_loops: set[str | None] = set()
         self._following = reader is not None
         self._looking_back = asyncio.Lock()
+        self._sizes: dict[Reference, int] = {}
+        self._request_bytes = 0
 
     def committed(self, records: Sequence[RecordDelivery]) -> None:
+        self._seq = records[-1].seq
         if self._following:
             for record, seq in records:
                 if type(record) is EventRecord:
                     self._add(record.event, seq)
 
-    def as_json(self, request: object) -> bytes:
-        """A request as it is recorded. Raises `InvalidEventError` if it cannot be."""
-        return without_credentials(self._encoder.result(request))
+    def size(self) -> int:
+        """The stored size of the events in memory, and of a request: the others share its parts."""
+        sizes, events = self._sizes, self._reader.events
+        self._sizes = {at: sizes.get(at) or stored_size(event) for at, event in events.items()}
+        return sum(self._sizes.values()) + self._request_bytes
 
     async def stored(self, request: object, loop_id: str | None) -> StoredRequest:
         """How to store a request. Cancelling this changes nothing."""
-        stored = await self._difference(self.as_json(request), loop_id)
+        body = request_json(self._journals, self._session_id, request)
+        self._request_bytes = max(self._request_bytes, len(body))
+        stored = await self._difference(body, loop_id)
         limits = self._journals.limits
         room = max(limits.record_bytes - _NOTE_BYTES, limits.record_bytes // 2)
         levels = limits.nesting_levels - _NOTE_LEVELS
@@ -192,7 +203,7 @@ class RequestLog:
         found: list[tuple[Event, int]] = []
         in_loop = anywhere = seen = 0
         began = False
-        backwards = newest_first(self._journals, self._session_id, self._state.seq, _is_needed)
+        backwards = newest_first(self._journals, self._session_id, self._seq, _is_needed)
         async with aclosing(backwards):
             async for event, seq in backwards:
                 if is_request := _holds_request(event):

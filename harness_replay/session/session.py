@@ -42,9 +42,12 @@ class Session:
         lease: Lease,
         state: SessionState,
         on_closed: Callable[["Session"], None],
+        edition: object = None,
     ) -> None:
         self.id = session_id
-        self._control = Controller(journals, router, session_id, lease, state, self._start_closing)
+        self._control = Controller(
+            journals, router, session_id, lease, state, edition, self._start_closing
+        )
         self._router = router
         self._lease = lease
         self._on_closed = on_closed
@@ -251,6 +254,8 @@ class Session:
         finally:
             await control.writer.close(control.closed_error())
             clean = control.writer.failure is None
+            if clean:
+                control.recall.shelve()
             control.hub.close()
             control.gates_changed.ring()
             self._router.remove_writer(self.id, self._inbox)

@@ -116,7 +116,7 @@ class Turn:
         run = self._run
         run.check_running()
         limit = None if limit is None else checked_limit(limit)
-        history = await run.control.histories.get(HistoryKind(self.loop_id), limit)
+        history = await run.control.recall.history(HistoryKind(self.loop_id), limit)
         return [copied(message) for message in history.messages(limit)]
 
     async def compact(self, key: str, messages: Iterable[Message]) -> None:

@@ -12,7 +12,6 @@ from harness_replay.events.request_diff import Reference
 from harness_replay.harness import connect, journals_of
 from harness_replay.journal.encoding import Encoder
 from harness_replay.journal.records import EventRecord, RecordDelivery
-from harness_replay.journal.state import SessionState
 from harness_replay.operations import export_session
 from harness_replay.operations.sink import new_session
 from harness_replay.operations.source import entry_of
@@ -34,7 +33,7 @@ async def export_with_requests(
         journals = journals_of(harness)
         encoder = Encoder(journals.registry, journals.limits, session_id)
         written = contents._replace(records=[])
-        log = RequestLog(journals, session_id, SessionState(), requests_of(written))
+        log = RequestLog(journals, session_id, 0, requests_of(written))
         # A call's request was stored before its reply, so it cannot refer to that.
         batch: list[RecordDelivery] = []
         async with new_session(journals, session_id) as sink:

@@ -22,6 +22,7 @@ from harness_replay.session import keys
 from harness_replay.session.keyed import Finished, KeyedWork
 from harness_replay.session.models import ModelWork
 from harness_replay.session.raised import describe, recreated
+from harness_replay.session.requests import request_json
 from harness_replay.session.tools import ToolWork
 from harness_replay.testing.differences import Comparer, Difference
 from harness_replay.testing.pacing import Pacing, ran_side_by_side
@@ -254,7 +255,9 @@ class TurnStandIn:
     async def _answer_model(self, work: ModelWork, attempt: Attempt) -> Finished[Any]:
         assert isinstance(attempt, ModelAttempt)
         if has_request(attempt):
-            await self._compare_request(attempt, work.run.control.requests.as_json(work.request))
+            control = work.run.control
+            sent = request_json(control.journals, control.session_id, work.request)
+            await self._compare_request(attempt, sent)
         note = attempt.note
         if note.cut_off:
             await self._wait_to_be_cut_off(attempt)

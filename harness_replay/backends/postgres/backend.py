@@ -47,11 +47,14 @@ from harness_replay.limits import MAX_SEQ, Limits
 
 HEADS_PER_STATEMENT = 1000
 
+# Journals are numbered anew in a table that was emptied or made again, and on another server.
+_NUMBERING = "pg_relation_filenode(s.tableoid), pg_postmaster_start_time()"
+
 _HEADS = f"""
 SELECT wanted, s.state, s.tip, s.size_bytes, {HELD}, c.seq, c.crc, c.idle,
-    CASE WHEN $3 THEN c.state END, s.journal, {WRITTEN_AT}
+    CASE WHEN $3 THEN c.state END, s.journal, {_NUMBERING}, {WRITTEN_AT}
 FROM unnest($2::text[]) wanted
-    CROSS JOIN LATERAL (SELECT * FROM $schema.sessions WHERE {head_named("wanted")}) s
+    CROSS JOIN LATERAL (SELECT *, tableoid FROM $schema.sessions WHERE {head_named("wanted")}) s
     LEFT JOIN LATERAL (SELECT * FROM $schema.checkpoints WHERE journal = s.journal LIMIT 1) c
         ON true
 """
@@ -248,7 +251,7 @@ class PostgresBackend:
             for row in await self._database.fetch(_HEADS, some, checkpoints, uptime=True):
                 damage = tuple(sorted(self._damage.get(row[0], ())))
                 heads[row[0]] = _head(row)._replace(
-                    edition=row[-2], written_at=row[-1], damage_met_at=damage
+                    edition=row[-4:-1], written_at=row[-1], damage_met_at=damage
                 )
         return heads
 
@@ -289,7 +292,8 @@ class PostgresBackend:
     async def remember(
         self, session_id: str, checkpoint: Checkpoint, edition: object = None
     ) -> None:
-        args = (*checkpoint_args(session_id, checkpoint), session_id, edition)
+        journal = edition[0] if isinstance(edition, tuple) else None
+        args = (*checkpoint_args(session_id, checkpoint), session_id, journal)
         with contextlib.suppress(StoreError):
             await self._database.attempt(_REMEMBER, self._database.uptime_seconds, *args)
 

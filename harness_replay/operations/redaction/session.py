@@ -65,6 +65,7 @@ async def redact_session(
             changed = await _write(journals, session_id, redactor, sink, thread, progress)
             await sink.call(_commit(journals.backend, session_id, redactor, sink.target))
         finally:
+            journals.shelf.forget(session_id)
             await sink.close(sink.target.discard)
             leases_of(harness).notices.post(session_id)  # A worker may have found it held.
     finally:

@@ -1,0 +1,21 @@
+"""Proving that a journal still begins as it did when something was worked out from it."""
+
+from harness_replay.journal.backend import Snapshot
+from harness_replay.journal.records import EventRecord, Unfetched
+from harness_replay.journal.shelf import Bookmark
+from harness_replay.journal.store import Journals
+
+
+async def is_in_place(
+    journals: Journals, session_id: str, bookmark: Bookmark, edition: object, snapshot: Snapshot
+) -> bool:
+    """A redaction makes a new edition. A restored backup lacks the record or has all before it."""
+    if edition is None or edition != bookmark.edition or snapshot.tip < bookmark.seq:
+        return False
+    found = await anext(journals.sparse(session_id, bookmark.seq, bookmark.seq, snapshot))
+    if isinstance(found, Unfetched):
+        return found.id == bookmark.record_id
+    record = found.record
+    return bookmark.record_id == (
+        record.event.event_id if isinstance(record, EventRecord) else record.id
+    )
