@@ -12,6 +12,8 @@ from harness_replay.journal.encoding import to_json
 _MAX_ERROR_CHARS = 10_000
 _MAX_DETAIL_CHARS = 1000
 _MAX_DETAILS = 16
+# Of an exception group and of the groups within it, together.
+_MAX_MEMBERS = 16
 
 
 class Raised(msgspec.Struct, omit_defaults=True):
@@ -21,6 +23,8 @@ class Raised(msgspec.Struct, omit_defaults=True):
     # None if the only argument was the text.
     args: list[Any] | None = None
     attributes: dict[str, Any] = {}
+    # Of an exception group: each member's class and text, and its details.
+    members: "list[tuple[str, Raised]]" = []
 
 
 def _text_of(error: BaseException) -> str:
@@ -37,6 +41,11 @@ def describe(error: BaseException) -> str:
 
 def details_of(error: Exception) -> Raised:
     """Its short, plain arguments and attributes, such as an HTTP status."""
+    details = _details(error, room=iter(range(_MAX_MEMBERS)))
+    return msgspec.json.decode(without_credentials(to_json(details)), type=Raised)
+
+
+def _details(error: Exception, room: Iterator[int]) -> Raised:
     attributes = [
         (name, value)
         for name, value in vars(error).items()
@@ -45,7 +54,10 @@ def details_of(error: Exception) -> Raised:
     has_args = error.args != (_text_of(error),) if all(map(_is_plain, error.args)) else False
     args = list(error.args[:_MAX_DETAILS]) if has_args else None
     details = Raised(type(error).__module__, args, dict(attributes[:_MAX_DETAILS]))
-    return msgspec.json.decode(without_credentials(to_json(details)), type=Raised)
+    if isinstance(error, ExceptionGroup):
+        members = [member for member, _ in zip(error.exceptions, room, strict=False)]
+        details.members = [(describe(member), _details(member, room)) for member in members]
+    return details
 
 
 def _is_plain(value: object) -> bool:
@@ -62,7 +74,10 @@ def recreated(description: str, stored: object) -> Exception:
     Its class is looked for among those that are loaded: stored data imports nothing, and runs no
     constructor.
     """
-    details = msgspec.convert(stored, Raised | None)
+    return _recreated(description, msgspec.convert(stored, Raised | None))
+
+
+def _recreated(description: str, details: Raised | None) -> Exception:
     name, _, text = description.partition(": ")
     module = details.module if details else None
     classes = [
@@ -92,9 +107,14 @@ def _with_text(name: str, base: type[Exception], text: str) -> type[Exception]:
 
 
 def _instance(cls: type[Exception], text: str, details: Raised | None) -> Exception:
-    # Pydantic's ValidationError can be made in no other way.
-    make = getattr(cls, "from_exception_data", None)
-    error: Exception = make(cls.__name__, []) if make else cls.__new__(cls)
+    error: Exception
+    if issubclass(cls, ExceptionGroup) and details is not None:
+        members = [_recreated(*member) for member in details.members]
+        error = ExceptionGroup.__new__(cls, text.rpartition(" (")[0], members)
+    elif make := getattr(cls, "from_exception_data", None):
+        error = make(cls.__name__, [])  # Pydantic's ValidationError can be made in no other way.
+    else:
+        error = cls.__new__(cls)
     error.args = (text,) if details is None or details.args is None else tuple(details.args)
     if isinstance(error, OSError) and len(error.args) == 2:
         error.errno, error.strerror = error.args

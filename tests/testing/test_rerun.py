@@ -324,6 +324,27 @@ async def test_a_failure_is_raised_again_with_its_class_and_attributes(memory, c
     assert seen == [("the provider answered 529", 529)]
 
 
+@pytest.mark.parametrize("more", [0, 100])
+async def test_an_exception_group_is_raised_again_with_its_members(memory, chat, more):
+    def patient(shop, seen):
+        async def agent(turn):
+            try:
+                await shop(turn)
+            except* OverloadedError as group:
+                seen.append(group.exceptions[0].exceptions[0].status)
+            except* KeyError as group:
+                seen.append(group.exceptions[0].args)
+            await shop(turn)
+
+        return agent
+
+    inner = ExceptionGroup("inner", [OverloadedError(529), *map(KeyError, range(more))])
+    failure = ExceptionGroup("outer", [KeyError("id"), inner])
+    await converse(chat, patient(Shop([failure, "Hi."]), recorded := []), "Hello")
+    await rerun(memory, patient(Shop(), seen := []))
+    assert seen == recorded == [529, ("id",)]
+
+
 async def test_a_failed_turn_and_its_retry(memory, chat):
     shop = Shop([calls(("refund", {"order": 7, "amount": 9})), OverloadedError(529), "Ok.", "Bye."])
     with pytest.raises(OverloadedError):
