@@ -119,6 +119,7 @@ class _Rewrite(_Staging):
         old = self._old
         self.requests, self.written_at, self.edition = old.requests, old.written_at, old.edition + 1
         self._store._keep(self._session_id, self)
+        await self._store.index.forget([self._session_id])
 
     async def discard(self) -> None:
         await self._old.release(None)

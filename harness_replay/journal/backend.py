@@ -278,7 +278,8 @@ class Backend(Reader, Protocol):
         """Take the lease, and begin a journal that replaces the session's when it is committed.
 
         It must get the same seqs and ids: snapshots go on in it. The commit frees the old records,
-        blobs and checkpoints, and keeps the inbox and `written_at`. None if the lease is held.
+        blobs, checkpoints and index entries, and keeps the inbox and `written_at`. After a kill,
+        the next backend that is opened for writing frees them. None if the lease is held.
         """
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
@@ -295,7 +296,7 @@ class Backend(Reader, Protocol):
         """Retire the ids that have these `retired_name`s. No session may have one of them."""
 
     async def sweep(self) -> None:
-        """Free what killed stagings and deletes left behind."""
+        """Free what killed stagings, rewrites and deletes left behind."""
 
     def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         """Each record line that passes its checksum, in order, going on past damage.

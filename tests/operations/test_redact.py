@@ -239,7 +239,11 @@ async def test_a_killed_redaction_is_whole_or_undone(shared_target, connect, mom
     await helpers.run_until_killed("redact", shared_target, moment)
     seen = {event.text[:4] async for event, _ in harness.history("chat")}
     assert seen == {"xxxx" if moment == "writing" else MARK[:4]}
-    await redact_session(harness, "chat", "xxxx")
+    assert await holds(shared_target, "xxxx")
+    if moment == "writing":
+        await redact_session(harness, "chat", "xxxx")
+    else:
+        await connect(shared_target)
     assert not await holds(shared_target, "xxxx")
 
 

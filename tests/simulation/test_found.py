@@ -7,7 +7,9 @@ import threading
 
 import pytest
 
-from harness_replay.backends.files import disk
+from harness_replay import operations
+from harness_replay.backends.files import disk, inbox
+from harness_replay.backends.files.layout import Layout, SessionFiles
 from tests.support.events import Note, collect, texts
 
 
@@ -107,3 +109,44 @@ async def test_a_listing_writes_the_last_write_again_before_it_trusts_it(store, 
     last_write = journal.read_bytes().splitlines(keepends=True)[-1]
     assert calls[calls.index(last_write) + 1] == "sync"
     assert journal.stat().st_mtime_ns == 0
+
+
+@pytest.mark.parametrize("use", ["read", "write"])
+async def test_the_name_of_a_fork_is_synced_before_it_is_used(store, connect, calls, use):
+    harness = await connect(store)
+    async with harness.session("chat") as session:
+        await session.publish(Note())
+    await operations.fork_session(harness, "chat", "fork")
+    shutil.rmtree(store / "cache")  # As if the fork's maker had died just after the rename.
+    calls.clear()
+
+    if use == "read":
+        await collect(harness.history("fork"))
+    else:
+        await (await harness._journals.backend.acquire("fork")).release(None)
+
+    assert str(store / "sessions") in calls
+
+
+async def test_a_redaction_removes_a_request_that_was_half_posted_just_now(store, connect):
+    harness = await connect(store)
+    async with harness.session("chat") as session:
+        await session.publish(Note(text="4111"))
+    (store / "inbox").mkdir(exist_ok=True)
+    (left := store / "inbox" / ".killed.tmp").write_text("4111")
+
+    await operations.redact_session(harness, "chat", "4111")
+
+    assert not left.exists()
+
+
+def test_a_request_that_is_taken_for_a_leftover_is_posted_again(tmp_path, monkeypatch):
+    files, write_at = SessionFiles(Layout(str(tmp_path)), "chat"), disk.write_at
+
+    def sweep_once(*args):
+        monkeypatch.setattr(disk, "write_at", write_at)
+        files.layout.remove_leftovers()
+
+    monkeypatch.setattr(disk, "write_at", sweep_once)
+    inbox.post(files, "first", b"hello")
+    assert inbox.read(files) == {"first": b"hello"}

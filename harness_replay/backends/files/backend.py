@@ -20,9 +20,10 @@ from harness_replay.backends.files.lease import (
     FileLease,
     lock_journal,
     warn_if_lock_is_shared,
+    write_failure,
 )
 from harness_replay.backends.files.relay import SocketRelay
-from harness_replay.backends.files.rewriting import FileRewrite, begin_rewrite
+from harness_replay.backends.files.rewriting import FileRewrite, finish_rewrite, finish_rewrites
 from harness_replay.backends.files.snapshot import FileSnapshot, durable_tail, tail_in
 from harness_replay.backends.files.staging import FileStaging, begin_staging
 from harness_replay.backends.files.threads import Threads
@@ -49,14 +50,22 @@ async def open_files(path: str, *, read_only: bool) -> "FileBackend":
             layout.prepare(read_only=read_only)
         except OSError as error:
             raise StoreError(f"no store can be at {path!r}: {disk.explain(error)}") from error
-        if not read_only:
-            with contextlib.suppress(OSError):  # The next writer, or a prune, comes back to it.
-                deleting.hide_deleted_ids(layout)
         return layout
+
+    def tidy(layout: Layout, index: SqliteIndex) -> None:
+        """The next writer, or a prune, comes back to what fails here."""
+        with contextlib.suppress(OSError):
+            deleting.hide_deleted_ids(layout)
+        with contextlib.suppress(OSError, StoreError):
+            finish_rewrites(layout, index)
 
     threads = Threads()
     try:
-        return FileBackend(threads, await threads.run(prepare), read_only=read_only)
+        layout = await threads.run(prepare)
+        backend = FileBackend(threads, layout, read_only=read_only)
+        if not read_only:
+            await threads.run(tidy, layout, backend.index)
+        return backend
     except BaseException:
         threads.close()
         raise
@@ -164,7 +173,16 @@ class FileBackend:
 
     def _lock(self, files: SessionFiles) -> Appender | None:
         appender = lock_journal(files)
-        if appender is not None and not self._lock_was_tried:
+        if appender is None:
+            return None
+        try:
+            finish_rewrite(files, appender.fd, self.index)
+        except BaseException as error:
+            appender.close(None)
+            if isinstance(error, OSError):
+                raise write_failure(files, error) from error
+            raise
+        if not self._lock_was_tried:
             self._lock_was_tried = True
             warn_if_lock_is_shared(files)
         return appender
@@ -218,7 +236,13 @@ class FileBackend:
     async def rewrite(self, session_id: str) -> FileRewrite | None:
         if session_id in self._leases or session_id in self._acquiring:
             return None
-        return await self._run(begin_rewrite, self._threads, self._files(session_id))
+        return await self._run(self._rewrite, self._files(session_id))
+
+    def _rewrite(self, files: SessionFiles) -> FileRewrite | None:
+        was_active = disk.exists(files.active_mark)
+        if (old := self._lock(files)) is None:
+            return None
+        return FileRewrite(self._threads, old, self.index, was_active=was_active)
 
     async def delete(self, session_id: str, *, if_version: object = None) -> bool:
         if session_id in self._leases:
@@ -239,6 +263,7 @@ class FileBackend:
 
     async def sweep(self) -> None:
         await self._run(deleting.sweep, self._layout)
+        await self._run(finish_rewrites, self._layout, self.index)
 
     async def scavenge(self, session_id: str) -> AsyncIterator[bytes]:
         files, offset = self._files(session_id), 0

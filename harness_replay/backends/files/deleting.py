@@ -92,6 +92,7 @@ def _free(files: SessionFiles) -> None:
     for request_id in inbox.read(files):
         inbox.withdraw(files, request_id)
     cache.forget(files)
+    disk.remove(files.rewrite_note)
     disk.remove(files.journal)
     disk.sync_directory(files.layout.sessions)
     _hide_id(files)

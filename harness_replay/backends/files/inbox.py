@@ -14,8 +14,14 @@ def _path(files: SessionFiles, request_id: str) -> str:
 
 
 def post(files: SessionFiles, request_id: str, request: bytes) -> None:
-    files.layout.owner.make_directory(files.layout.inbox, durable=False)
-    files.layout.owner.replace_file(_path(files, request_id), request, durable=False)
+    owner = files.layout.owner
+    while True:
+        owner.make_directory(files.layout.inbox, durable=False)
+        try:
+            return owner.replace_file(_path(files, request_id), request, durable=False)
+        except FileNotFoundError as error:
+            if error.filename2 is None:  # Otherwise the temporary file was taken for a leftover.
+                raise
 
 
 @contextlib.contextmanager

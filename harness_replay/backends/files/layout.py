@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import re
 import time
@@ -45,6 +46,8 @@ class Layout:
         self.inbox = f"{root}/inbox"
         self.cache = f"{root}/cache"
         self.active = f"{root}/active"
+        self.staging = f"{root}/staging"
+        self.rewrites = f"{root}/rewrites"
 
     def prepare(self, *, read_only: bool) -> None:
         """Check that the root is a store, making it one if that is allowed."""
@@ -73,8 +76,8 @@ class Layout:
     def remove_leftovers(self) -> None:
         """The temporary files of killed processes may hold a checkpoint, a prompt or an id."""
         for directory in (self.cache, self.inbox, self.deleted):
-            # A cache that is being saved can be done without.
-            before = time.time() - (0 if directory == self.cache else _WRITING_SECONDS)
+            # A cache that is being saved can be done without, and a request is posted again.
+            before = time.time() - _WRITING_SECONDS if directory == self.deleted else math.inf
             with contextlib.suppress(PermissionError, NotADirectoryError):
                 for name in disk.names_in(directory):
                     with contextlib.suppress(FileNotFoundError):
@@ -103,6 +106,7 @@ class SessionFiles:
         self.idle_state = f"{layout.cache}/{name}{IDLE_SUFFIX}"
         self.open_state = f"{layout.cache}/{name}.open"
         self.active_mark = f"{layout.active}/{name}"
+        self.rewrite_note = f"{layout.rewrites}/{name}"
         self.ids = f"{layout.cache}/{name}.ids"
         self.damage_note = f"{layout.cache}/{name}.damage"
 

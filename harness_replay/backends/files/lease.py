@@ -83,6 +83,7 @@ class Appender:
         elif unfinished or not (saved and saved.clean_close and saved.stamp.offset == tail.end):
             with disk.opened(files.journal, os.O_RDWR) as in_place:
                 JournalFile(in_place, tail.end).write_again(tail.synced if tail.seq else 0)
+            disk.sync_directory(files.layout.sessions)  # Whoever moved it in may have died first.
         if not tail.seq:
             files.layout.sync_way_to_journals()
         self.tail = tail

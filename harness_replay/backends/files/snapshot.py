@@ -51,6 +51,8 @@ def _synced_tail(files: SessionFiles) -> Tail:
             tail = read_tail(fd, files, saved)
             try:
                 disk.sync(fd)
+                if tail.seq and not tail.known_seq:  # It may have been moved in just now.
+                    disk.sync_directory(files.layout.sessions)
             except OSError as error:
                 if error.errno not in (errno.EROFS, errno.EINVAL):  # Read-only media.
                     raise

@@ -19,29 +19,26 @@ from harness_replay.journal.backend import Entry
 _SETTING_UP_SECONDS = 600
 
 
-def _staging_root(layout: Layout) -> str:
-    return f"{layout.root}/staging"
-
-
 def sweep_staging(layout: Layout) -> None:
     """Remove what killed imports left behind."""
     names: list[str] = []
     with contextlib.suppress(PermissionError):  # Another user's leftovers must not stop a delete.
-        names = disk.names_in(_staging_root(layout))
+        names = disk.names_in(layout.staging)
     for name in names:
-        staged = Layout(f"{_staging_root(layout)}/{name}")
+        staged = Layout(f"{layout.staging}/{name}")
         with contextlib.suppress(FileNotFoundError, PermissionError):
             if _is_abandoned(staged):
                 shutil.rmtree(staged.root, ignore_errors=True)
 
 
 def _is_abandoned(staged: Layout) -> bool:
+    had_begun = disk.exists(staged.blobs)  # A power loss may keep them and lose the journal.
     for name in disk.names_in(staged.sessions):
         with disk.opened(f"{staged.sessions}/{name}") as fd:
             if os.fstat(fd).st_size:  # Its writer locks it before the first byte.
                 with disk.probe(fd) as held:
                     return not held
-    return time.time() - os.stat(staged.root).st_mtime > _SETTING_UP_SECONDS
+    return had_begun or time.time() - os.stat(staged.root).st_mtime > _SETTING_UP_SECONDS
 
 
 def _check_vacant(files: SessionFiles) -> None:
@@ -61,7 +58,7 @@ def begin_staging(files: SessionFiles) -> Appender:
 def stage_journal(files: SessionFiles, journal_id: str | None) -> Appender:
     """Blocking. The new journal is written to a small store of its own inside this one."""
     sweep_staging(files.layout)
-    owner, root = files.layout.owner, _staging_root(files.layout)
+    owner, root = files.layout.owner, files.layout.staging
     layout = Layout(f"{root}/{new_id()}", owner)
     for directory in (root, layout.root, layout.sessions):
         owner.make_directory(directory, durable=False)
@@ -102,8 +99,7 @@ class FileStaging:
             if placeholder is not None:
                 placeholder.close(None)
 
-    def _move_in(self) -> set[str]:
-        """Gives the names of the blobs."""
+    def _move_in(self) -> None:
         files, staged = self._files, self._appender.files
         if blobs := disk.names_in(staged.blobs):
             files.make_blob_directory()
@@ -112,7 +108,6 @@ class FileStaging:
             disk.sync_directory(files.blobs)
         os.replace(staged.journal, files.journal)
         disk.sync_directory(files.layout.sessions)
-        return set(blobs)
 
     def _discard(self) -> None:
         shutil.rmtree(self._appender.files.layout.root, ignore_errors=True)

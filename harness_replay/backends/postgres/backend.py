@@ -10,7 +10,7 @@ from harness_replay import _tasks
 from harness_replay.backends.postgres.address import Address, read_address
 from harness_replay.backends.postgres.appends import Fence
 from harness_replay.backends.postgres.database import DURABLY, Database
-from harness_replay.backends.postgres.garbage import collect_garbage
+from harness_replay.backends.postgres.garbage import collect_garbage, finish_rewrites
 from harness_replay.backends.postgres.index import PostgresIndex
 from harness_replay.backends.postgres.lease import (
     HELD,
@@ -197,6 +197,8 @@ class PostgresBackend:
             await prepare_schema(database, read_only=read_only)
             if not read_only:
                 await index.migration.run()
+                with contextlib.suppress(StoreError):  # The next writer, or a prune, tries again.
+                    await finish_rewrites(database)
         except BaseException:
             await _tasks.result_of(_tasks.start(database.aclose()))
             raise

@@ -22,6 +22,8 @@ SELECT journal FROM abandoned
 UNION ALL SELECT journal FROM $schema.sessions WHERE state = 'deleting'
 """
 
+_REPLACED = "SELECT journal FROM $schema.sessions WHERE state = 'deleting' AND id IS NULL"
+
 # From the last record down, each statement beginning below the one before: starting from one end
 # every time would pass over all the dead rows again.
 _FREE_RECORDS = f"""
@@ -60,10 +62,20 @@ WHERE journal = $1 AND state = 'deleting' AND id IS NOT NULL AND {is_free("s.id"
 async def collect_garbage(database: Database) -> None:
     """Also finishes what a killed process began. Safe for several to run at once."""
     for (journal,) in await database.fetch(_CLAIM, uptime=True):
-        await drop_entries(database, [journal])
-        top = MAX_SEQ
-        while freed := await database.fetch(_FREE_RECORDS, journal, top):
-            top = freed[0][0] - 1
-        while await database.fetch(_FREE_BLOBS, journal):
-            pass
-        await database.fetch(_FINISH, journal)
+        await _free(database, journal)
+
+
+async def finish_rewrites(database: Database) -> None:
+    """Free the journals that were replaced by a process which died before it had freed them."""
+    for (journal,) in await database.fetch(_REPLACED):
+        await _free(database, journal)
+
+
+async def _free(database: Database, journal: int) -> None:
+    await drop_entries(database, [journal])
+    top = MAX_SEQ
+    while freed := await database.fetch(_FREE_RECORDS, journal, top):
+        top = freed[0][0] - 1
+    while await database.fetch(_FREE_BLOBS, journal):
+        pass
+    await database.fetch(_FINISH, journal)

@@ -236,11 +236,16 @@ class SqliteIndex:
         tables.save(row)
 
     async def forget(self, session_ids: Sequence[str] | None) -> None:
-        def scrub(tables: Tables) -> None:
+        await self._database.run(lambda: self.scrub(session_ids))
+
+    def scrub(self, session_ids: Sequence[str] | None) -> None:
+        """Blocking. Leave no trace of these sessions' text, or of anyone's."""
+
+        def erase(tables: Tables) -> None:
             self._erase(tables, session_ids or (), new_generation=True)
             tables.compact()
 
-        await self._database.run(lambda: self._or_discard(None if session_ids is None else scrub))
+        self._or_discard(None if session_ids is None else erase)
 
     def drop(self, session_ids: Sequence[str]) -> None:
         """Blocking. Overwrite the ids and text of deleted sessions, without reading others."""

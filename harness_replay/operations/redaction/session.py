@@ -49,7 +49,7 @@ async def redact_session(
     Escaped and base64 forms are found too; case counts. The id, the seqs and open gates stay,
     watchers go on, and a paused turn can be resumed. It needs the lease, and raises
     `LeaseHeldError` after `wait` seconds. If this is cancelled or killed, readers see the session
-    wholly redacted or untouched; run it again.
+    wholly redacted or untouched, and the next harness that connects to write frees what is left.
     """
     session_id, journals = session_id_text(session_id), journals_of(harness)
     check_text(text)
@@ -154,9 +154,4 @@ async def _commit(
     for request_id, request in (await backend.inbox(session_id)).items():
         if (redacted := redactor.request(request)) != request:
             await backend.post(session_id, request_id, redacted)
-    # Before, so that a kill leaves no text in it; and after, for whoever read meanwhile.
-    if backend.index is not None:
-        await backend.index.forget([session_id])
     await staging.commit()
-    if backend.index is not None:
-        await backend.index.forget([session_id])
