@@ -119,9 +119,9 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """10,000 seeds of the fault simulation, and 1,000 real kills."""
+    """50,000 seeds of the fault simulation, and 2,000 real kills. It needs PostgreSQL."""
     _install(session, "test")
-    options = session.posargs or ["--seeds", "10000", "--kills", "1000"]
+    options = session.posargs or ["--seeds", "50000", "--kills", "2000"]
     session.run("python", "-m", "tests.simulation", *options)
 
 

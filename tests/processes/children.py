@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
 
 # Forked from a clean, single-threaded server that has imported everything, so they start quickly.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.processes.programs"])
+_context.set_forkserver_preload(["tests.processes.kills"])
 
 PATIENCE_SECONDS = 90
 
@@ -45,6 +46,7 @@ class Link:
 
 
 def _main(program, connection, args, options):
+    logging.getLogger("harness_replay").addHandler(logging.NullHandler())
     asyncio.run(program(Link(connection), *args, **options))
 
 
@@ -70,6 +72,13 @@ class Child(Link):
     async def kill(self):
         self._process.kill()
         assert await self.exit_code() == -signal.SIGKILL, "it had ended by itself"
+
+    async def kill_after(self, messages, seconds):
+        """Kill it so long after so many messages. Gives all that it said."""
+        heard = [await self.hear() for _ in range(messages)]
+        await asyncio.sleep(seconds)
+        await self.kill()
+        return heard + await self.hear_the_rest()
 
     def __enter__(self):
         return self

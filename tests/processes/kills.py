@@ -1,4 +1,4 @@
-"""SIGKILL a busy writer at a random moment, and check what it leaves. The soak runs this too."""
+"""SIGKILL a busy writer at random moments and check what it leaves. The soak starts here."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,17 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import asyncpg
+
 import harness_replay as hr
 from tests.processes import programs
+from tests.processes.archive_kills import survive_archive_kills
 from tests.processes.children import PATIENCE_SECONDS, Child
 from tests.processes.programs import SESSION
+from tests.processes.worker_kills import survive_worker_kills
 from tests.support.events import EVENTS, Note, collect, records
+
+KILLS_PER_RUN = 4
 
 
 async def finish_turns(harness, ledger):
@@ -44,17 +50,13 @@ async def survive_kills(target, ledger, seed, kills):
         hr.connect(target, events=EVENTS) as harness,
         hr.connect(target, events=EVENTS, read_only=True) as onlooker,
         onlooker.watch(SESSION) as stream,
-        asyncio.timeout(PATIENCE_SECONDS),
+        asyncio.timeout(PATIENCE_SECONDS * kills),
         asyncio.TaskGroup() as tasks,
     ):
         tasks.create_task(watch(stream))
         for _ in range(kills):
             with Child(programs.work_until_killed, target, ledger, rng.random()) as writer:
-                for _ in range(rng.randrange(1, 60)):
-                    acknowledged |= await writer.hear()
-                await asyncio.sleep(rng.random() * 0.003)
-                await writer.kill()
-                for batch in await writer.hear_the_rest():
+                for batch in await writer.kill_after(rng.randrange(1, 40), rng.random() * 0.003):
                     acknowledged |= batch
             tally["unfinished writes left"] += _is_torn(target)
         tally[f"last turn: {await finish_turns(harness, ledger)}"] += 1
@@ -86,8 +88,36 @@ def _is_torn(target):
     return False
 
 
-def kill_at_random(seed):
-    with tempfile.TemporaryDirectory() as directory:
+_VICTIMS = {
+    "a writer": survive_kills,
+    "a worker": survive_worker_kills,
+    "forks and redactions": survive_archive_kills,
+}
+
+
+@contextlib.asynccontextmanager
+async def _database(server_url, name):
+    connection = await asyncpg.connect(server_url)
+    try:
+        await connection.execute(f"CREATE DATABASE {name}")
+        yield f"{server_url.rpartition('/')[0]}/{name}"
+        await connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    finally:
+        await connection.close()
+
+
+def kill_at_random(server_url, seed):
+    """Six seeds in a row kill each victim on each store."""
+    victim, store = list(_VICTIMS)[seed % 3], ("files", "PostgreSQL")[seed % 2]
+
+    async def run(directory):
         ledger = Path(directory, "ledger")
         ledger.touch()
-        return asyncio.run(survive_kills(f"{directory}/store", ledger, seed, kills=1))
+        on_files = contextlib.nullcontext(f"{directory}/store")
+        async with on_files if store == "files" else _database(server_url, f"s{seed}") as target:
+            return await _VICTIMS[victim](target, ledger, seed, KILLS_PER_RUN)
+
+    with tempfile.TemporaryDirectory() as directory:
+        return asyncio.run(run(directory)) + Counter(
+            {f"kills of {victim} on {store}": KILLS_PER_RUN}
+        )

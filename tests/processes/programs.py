@@ -22,9 +22,16 @@ LEASE_SECONDS = 3.0
 UNCONTESTED_LEASE_SECONDS = 0.4
 
 
-def _connect(target, lease_seconds=LEASE_SECONDS, **options):
+def connect(target, lease_seconds=LEASE_SECONDS, **options):
     limits = hr.Limits(lease_seconds=lease_seconds, poll_seconds=0.1)
     return hr.connect(target, events=EVENTS, limits=limits, **options)
+
+
+async def no_lease_is_held(harness):
+    """On PostgreSQL a dead writer holds its lease until that runs out."""
+    ids = [info.id for info in await harness.sessions()]
+    while any(head.held for head in (await harness._journals.reader.heads(ids)).values()):
+        await asyncio.sleep(0.05)
 
 
 @contextlib.asynccontextmanager
@@ -37,7 +44,7 @@ async def _connect_with_a_dead_relay(target):
         deaf.bind(("127.0.0.1", 0))
         url = f"postgresql://postgres@127.0.0.1:{deaf.getsockname()[1]}/postgres"
         options = {"listen_url": url} if target.startswith("postgresql:") else {}
-        async with _connect(target, **options) as harness:
+        async with connect(target, **options) as harness:
             yield harness
 
 
@@ -90,7 +97,7 @@ async def die_at(link, target, ledger, last_stage):
     for lease in (FileLease, PostgresLease):
         lease.append = staged(lease.append)
     async with (
-        _connect(target, UNCONTESTED_LEASE_SECONDS) as harness,
+        connect(target, UNCONTESTED_LEASE_SECONDS) as harness,
         harness.session(SESSION) as session,
     ):
         approver = asyncio.create_task(_approve_everything(session))
@@ -113,7 +120,7 @@ async def work_until_killed(link, target, ledger, seed):
             link.tell(dict(enumerate((note.event_id for note in batch), last_seq - size + 1)))
 
     async with (
-        _connect(target, UNCONTESTED_LEASE_SECONDS) as harness,
+        connect(target, UNCONTESTED_LEASE_SECONDS) as harness,
         harness.session(SESSION, wait=60) as session,
         asyncio.TaskGroup() as tasks,
     ):
@@ -137,7 +144,7 @@ async def refund(link, target, ledger, *, dead_relay=False, flood=False, notes=0
                 session.emit(Ping(text="x" * 7000))
             await asyncio.sleep(0)
 
-    connecting = _connect_with_a_dead_relay if dead_relay else _connect
+    connecting = _connect_with_a_dead_relay if dead_relay else connect
     async with connecting(target) as harness, harness.session(SESSION) as session:
         link.tell("holding")
         await link.hear()
@@ -157,7 +164,7 @@ async def refund(link, target, ledger, *, dead_relay=False, flood=False, notes=0
 
 async def approve(link, target, ledger, name, action):
     """When given a gate, answer it, and then resume whatever is ready, as each worker would."""
-    async with _connect(target) as harness:
+    async with connect(target) as harness:
         link.tell("ready")
         gate_id = await link.hear()
         try:
@@ -172,7 +179,7 @@ async def approve(link, target, ledger, name, action):
 
 async def watch_to_the_end(link, target):
     """Tells the seqs of the durable events up to the end of a turn."""
-    async with _connect(target, read_only=True) as harness, harness.watch(SESSION) as stream:
+    async with connect(target, read_only=True) as harness, harness.watch(SESSION) as stream:
         link.tell("watching")
         seqs = []
         async for event, seq in stream:
@@ -185,7 +192,7 @@ async def watch_to_the_end(link, target):
 async def obey(link, target, session_id=SESSION, lease_seconds=LEASE_SECONDS):
     """Hold a session, and do as told: see `order`."""
     async with (
-        _connect(target, lease_seconds) as harness,
+        connect(target, lease_seconds) as harness,
         harness.session(session_id, wait=60) as session,
         contextlib.AsyncExitStack() as blocks,
     ):

@@ -1,4 +1,3 @@
-import asyncio
 import shutil
 import signal
 
@@ -35,11 +34,7 @@ STAGES = {
 
 
 async def states_once_no_lease_is_held(harness):
-    """On PostgreSQL a dead writer counts as running until its lease runs out."""
-    backend = harness._journals.reader
-    ids = [info.id for info in await harness.sessions()]
-    while any(head.held for head in (await backend.heads(ids)).values()):
-        await asyncio.sleep(0.02)
+    await programs.no_lease_is_held(harness)
     return {info.id: info.state for info in await harness.sessions() if info.last_seq}
 
 

@@ -11,6 +11,8 @@ from tests.support.events import Note
 
 
 class Actors:
+    turn_chance = 0.7
+
     def __init__(self, model, dice, session_id):
         self._model = model
         self._dice = dice
@@ -49,11 +51,13 @@ class Actors:
 
     async def finish(self, harness):
         """With the faults over, whatever is open must be able to end."""
-        for gate in await harness.open_gates():
+        for gate in await self._open_gates(harness):
             with contextlib.suppress(hr.GateNotOpenError):  # It may expire just now.
                 self._model.answered(await harness.answer(gate.session_id, gate.id, "approve"))
         async with harness.session(self._session_id) as session:
             for paused in await harness.resumable_turns():
+                if paused.session_id != self._session_id:
+                    continue
                 with contextlib.suppress(hr.OutcomeUnknownError):
                     await self._run_turn(session.resume(paused.turn_id))
             for batch in self._rng.sample(self.batches, min(3, len(self.batches))):
@@ -68,7 +72,7 @@ class Actors:
                     async with asyncio.TaskGroup() as work:
                         for _ in range(self._rng.randrange(4)):
                             work.create_task(self._publish_some(session))
-                        if self._rng.random() < 0.7:
+                        if self._rng.random() < self.turn_chance:
                             work.create_task(self._attempt(self._take_a_turn(session, harness)))
                         if self._rng.random() < 0.1:  # Under the feet of that work.
                             await self._rest(0.01)
@@ -160,11 +164,15 @@ class Actors:
     async def _answer_or_interrupt(self, harness):
         if self._rng.random() < 0.05:
             await harness.interrupt(self._session_id)
-        for gate in await harness.open_gates():
+        for gate in await self._open_gates(harness):
             self._model.shown(gate)
             action, by = self._rng.choice(("approve", "approve", "deny")), str(self._rng.random())
             for _ in range(2):  # The second time is a retry, or a repeat.
                 await self._attempt(self._answer(harness, gate, action, by))
+
+    async def _open_gates(self, harness):
+        """From the listing of the whole store, which has the gates of forks too."""
+        return [gate for gate in await harness.open_gates() if gate.session_id == self._session_id]
 
     async def _answer(self, harness, gate, action, by):
         resolved = await harness.answer(gate.session_id, gate.id, action, by=by, answer_id=by)

@@ -6,14 +6,20 @@ The files are real. Beside them this keeps what a power loss would leave, under 
 - until a directory is synced, each change to its entries survives independently;
 - as on Linux, a failed sync may drop changes while reads go on showing them. It is reported to
   the descriptors that were open at the time, and a later sync succeeds without writing them.
+
+SQLite makes its own system calls. What it has written when it closes a file counts as synced.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
 import shutil
-from pathlib import Path
+import sqlite3
 from types import SimpleNamespace
+from urllib.parse import unquote
+
+from greenlet import getcurrent
 
 from harness_replay.backends.files import disk as primitives
 from tests.simulation.loop import Killed, current_thread
@@ -22,13 +28,19 @@ SECTOR = 512
 
 _CALLS = (
     *("open", "close", "pread", "pwrite", "ftruncate", "fsync", "fdatasync", "fstat", "stat"),
-    *("mkdir", "rmdir", "replace", "unlink", "listdir"),
+    *("mkdir", "rmdir", "replace", "unlink", "listdir", "utime"),
 )
-real = SimpleNamespace(flock=fcntl.flock, **{name: getattr(os, name) for name in _CALLS})
+real = SimpleNamespace(flock=fcntl.flock, rmtree=shutil.rmtree, connect=sqlite3.connect)
+vars(real).update({name: getattr(os, name) for name in _CALLS})
 
 
 def _error(code):
     return OSError(code, os.strerror(code))
+
+
+def _read(path):
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def _sector(data, number):
@@ -46,6 +58,7 @@ class File:
         self.short_write_ends = []
         # A power loss left a sector with the first part of a short write, and zeros after it.
         self.half_written = False
+        self.modified_at = 0
 
     def write(self, data, offset):
         self.live.extend(bytes(max(0, offset - len(self.live))))
@@ -95,6 +108,7 @@ class File:
                 self._flush(self.dirty if fate == "kept" else ())
                 size = len(self.live)
         left = File(self.platter[:size].ljust(size, b"\0"))
+        left.modified_at = self.modified_at and rng.choice((0, self.modified_at))
         left.half_written = any(
             end % SECTOR and end < size and left.live[end - 1] and not left.live[end]
             for end in self.short_write_ends
@@ -152,6 +166,16 @@ class Disk:
         for name in _CALLS:
             yield os, name, self._in_threads(name)
         yield fcntl, "flock", self._in_threads("flock")
+        yield shutil, "rmtree", self._remove_tree
+        yield sqlite3, "connect", self._connect
+
+    def contents(self, node=None, path=""):
+        """The path and the bytes of every file."""
+        for name, child in (node or self._root).live.items():
+            if isinstance(child, File):
+                yield f"{path}/{name}", child.live
+            else:
+                yield from self.contents(child, f"{path}/{name}")
 
     def find(self, path, view="live"):
         node = self._root
@@ -169,44 +193,46 @@ class Disk:
 
     def lose_power(self):
         """Every process must be dead."""
-        self._compare(self._root, Path(self._base))
+        self._compare(self._root, self._base)
         self._root = self._root.after_power_loss(self._dice.rng, self._dice.count)
-        shutil.rmtree(self._base)
-        self._restore(self._root, Path(self._base))
+        real.rmtree(self._base)
+        self._restore(self._root, self._base)
 
     def _compare(self, node, path):
         if isinstance(node, File):
-            assert path.read_bytes() == node.live, f"{path} was changed by a call not modelled here"
+            assert _read(path) == node.live, f"{path} was changed by a call not modelled here"
             return
         assert set(os.listdir(path)) == set(node.live), f"{path} has entries not modelled here"
         for name, child in node.live.items():
-            self._compare(child, path / name)
+            self._compare(child, f"{path}/{name}")
 
     def _restore(self, node, path):
         if isinstance(node, File):
-            path.write_bytes(node.live)
-            os.utime(path, ns=(0, 0))
+            with open(path, "wb", buffering=0) as file:
+                file.write(node.live)
+            real.utime(path, (node.modified_at, node.modified_at))
             return
-        path.mkdir()
+        real.mkdir(path)
         for name, child in node.live.items():
-            self._restore(child, path / name)
+            self._restore(child, f"{path}/{name}")
 
     def _in_threads(self, name):
-        plain, simulated = getattr(real, name), getattr(self, name, None)
+        plain, random = getattr(real, name), self._dice.rng.random
+        simulated = getattr(self, name, plain)
         # A dying thread's `finally` may close and unlock, as the kernel would have.
         only_looks = name in ("pread", "fstat", "stat", "listdir", "flock", "open", "close")
 
         def call(*args, **options):
-            thread = current_thread()
+            thread = getattr(getcurrent(), "thread", None)
             if thread is None:
                 return plain(*args, **options)
             if not thread.process.alive:
                 if name not in ("close", "flock"):
                     raise Killed
-            elif name != "close" and (not only_looks or self._dice.rng.random() < 0.2):
+            elif name != "close" and (not only_looks or random() < 0.2):
                 thread.pause()
-            result = (simulated or plain)(*args, **options)
-            if not only_looks and (self.on_change() or self._dice.rng.random() < 0.3):
+            result = simulated(*args, **options)
+            if not only_looks and (self.on_change() or random() < 0.3):
                 thread.pause()
             return result
 
@@ -218,7 +244,34 @@ class Disk:
 
     def _stamp(self, fd):
         now = int(current_thread().loop.time() * 1e9)
-        os.utime(fd, ns=(now, now))
+        real.utime(fd, ns=(now, now))
+
+    def _remove_tree(self, path, ignore_errors=False):
+        with contextlib.suppress(OSError if ignore_errors else ()):
+            for name in os.listdir(path):
+                with contextlib.suppress(OSError if ignore_errors else ()):
+                    if isinstance(self.find(f"{path}/{name}"), Directory):
+                        self._remove_tree(f"{path}/{name}", ignore_errors)
+                    else:
+                        os.unlink(f"{path}/{name}")
+            os.rmdir(path)
+
+    def _connect(self, uri, /, **options):
+        path = unquote(uri.removeprefix("file:").removesuffix("?mode=rw"))
+        node, find = self.find(path), self.find
+
+        class Connection(sqlite3.Connection):
+            def close(self):
+                super().close()
+                if node is not None and node is find(path):
+                    node.__init__(_read(path))
+
+        return real.connect(uri, factory=Connection, timeout=0, **options)
+
+    def utime(self, path, *times, **options):
+        real.utime(path, *times, **options)
+        if times:
+            self.find(path).modified_at = times[0][1]
 
     def open(self, path, flags, mode=0o777):
         if self._dice.strikes("failed open"):
@@ -299,5 +352,8 @@ class Disk:
     def replace(self, source, target):
         real.replace(source, target)
         (directory, old), (other, new) = self._parent(source), self._parent(target)
-        assert directory is other, "a move between directories is not modelled"
-        directory.change({old: None, new: directory.live[old]})
+        if directory is other:
+            directory.change({old: None, new: directory.live[old]})
+        else:
+            other.change({new: directory.live[old]})
+            directory.change({old: None})

@@ -34,7 +34,7 @@ def require(condition, problem):
         raise Violation(problem)
 
 
-def _witness(method):
+def witness(method):
     """What a dead process does while it unwinds never happened."""
 
     def checked(*args):
@@ -66,7 +66,7 @@ class Model:
     def offered(self, events):
         self._batches.append([event.event_id for event in events])
 
-    @_witness
+    @witness
     def acknowledged(self, events, last_seq):
         require(self._is_safe(last_seq), f"seq {last_seq} was acknowledged before it was synced")
         self.dice.count("acknowledged writes")
@@ -80,7 +80,7 @@ class Model:
         """How far a replay that this process opens now must go."""
         return max(self._acknowledged_head, self._seen_heads[current_process()])
 
-    @_witness
+    @witness
     def delivered(self, event, seq, previous):
         require(seq > previous, f"a reader got seq {seq} after seq {previous}")
         self.shown(event)
@@ -88,11 +88,11 @@ class Model:
         self.nothing_between(previous, seq)
         self.dice.count("durable deliveries")
 
-    @_witness
+    @witness
     def nothing_between(self, previous, seq):
         self._hops.add((previous, seq))
 
-    @_witness
+    @witness
     def answered(self, resolved):
         journal = self._disk.find(self._path).live
         at = journal.find(b'"id":"%b"' % resolved.event_id.encode())
@@ -100,7 +100,7 @@ class Model:
         self._seen(resolved, journal.count(b"\n", 0, at))
         self.dice.count("answers")
 
-    @_witness
+    @witness
     def sent(self, turn_id):
         journal = self._disk.find(self._path)
         queued = rb'"type":"TurnQueued".*"turn_id":"%b"' % turn_id.encode()
@@ -112,15 +112,15 @@ class Model:
             require(journal.dropped, "a send returned before it was synced")
         self.dice.count("sends")
 
-    @_witness
+    @witness
     def model_called(self, prompt, key):
         require((prompt, key) not in self._replies, f"the reply {key!r} was asked for again")
 
-    @_witness
+    @witness
     def replied(self, prompt, key):
         self._replies.add((prompt, key))
 
-    @_witness
+    @witness
     def tool_started(self, turn_id):
         self.tools[turn_id] += 1
         require(self.tools[turn_id] == 1, f"the tool of turn {turn_id} started twice")
@@ -160,6 +160,9 @@ class Model:
         queued = self._audit_queue(stored.values())
         turns, gates = self._audit_turns(stored.values())
         return turns | dict.fromkeys(queued, "queued"), gates
+
+    async def audit_store(self, connect, stored, safe):
+        """Check what else the store holds, given the session's records."""
 
     def _audit_queue(self, events):
         """Gives the prompts that still wait."""

@@ -11,18 +11,23 @@ import pytest
 import harness_replay as hr
 from harness_replay.adapter import stream
 from harness_replay.adapter.repair import Repair
-from harness_replay.backends.files import disk, lines
+from harness_replay.backends.files import backend, disk, lines
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.lease import Appender
+from harness_replay.backends.sqlite_index import index
 from harness_replay.events.open_turns import OpenTurns
 from harness_replay.journal import cursor, views
 from harness_replay.live.router import Router
+from harness_replay.operations import forking
 from harness_replay.session import run
 from harness_replay.session.models import ModelWork
 from harness_replay.session.tools import ToolWork
 from harness_replay.worker.scout import Scout
+from tests.simulation.actors import Actors
+from tests.simulation.archivists import Archivists
 from tests.simulation.model import Violation
-from tests.simulation.world import has_workers, simulate
+from tests.simulation.staff import Staff
+from tests.simulation.world import cast_of, simulate
 
 FAULTS = {
     "caches deleted",
@@ -45,7 +50,7 @@ FAULTS = {
     "worker drained",
 }
 WORK = {"acknowledged writes", "answers", "durable deliveries", "tokens", "tool starts"}
-WORK |= {"prompts", "resumed turns", "retries", "sends"}
+WORK |= {"prompts", "resumed turns", "retries", "sends", "forks", "redactions", "searches"}
 
 
 def test_the_promise_holds_under_every_kind_of_fault():
@@ -61,14 +66,15 @@ def test_a_seed_repeats_its_run():
 
 def test_the_soak_command_runs_seeds_and_kills():
     done = subprocess.run(
-        [sys.executable, "-m", "tests.simulation", "--seeds=3", "--kills=2", "--jobs=1"],
+        [sys.executable, "-m", "tests.simulation", "--seeds=3", "--kills=24", "--jobs=2"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 seeds in" in done.stdout
-    assert "2 kills in" in done.stdout
+    assert "24 kills in" in done.stdout
+    assert len(re.findall(r"4  kills of .* on (files|PostgreSQL)", done.stdout)) >= 6
 
 
 def replay_before_subscribing(patch):
@@ -189,6 +195,39 @@ def workers_rely_on_notices(patch):
     patch.setattr(Scout, "_look_at", look_nowhere)
 
 
+def no_sync_of_a_forks_blobs(patch):
+    sync = disk.sync_directory
+    patch.setattr(disk, "sync_directory", lambda path: "/blobs/fork-" in path or sync(path))
+
+
+def a_fork_goes_past_its_cut(patch):
+    patch.setattr(forking, "_last_seq", lambda session_id, snapshot, at_seq: snapshot.tip)
+
+
+def a_redaction_spares_the_index(patch):
+    patch.setattr(index.SqliteIndex, "scrub", lambda self, session_ids: None)
+
+
+def nobody_finishes_a_killed_redaction(patch):
+    patch.setattr(backend, "finish_rewrites", lambda layout, index: None)
+
+
+def the_index_misses_later_writes(patch):
+    is_current = index._is_current
+
+    def is_known(row, version, text):
+        return bool(row and row.text_version) or is_current(row, version, text)
+
+    patch.setattr(index, "_is_current", is_known)
+
+
+ARCHIVE_BUGS = {
+    no_sync_of_a_forks_blobs: "blob",
+    a_fork_goes_past_its_cut: "is cut at",
+    a_redaction_spares_the_index: "index.sqlite holds",
+    nobody_finishes_a_killed_redaction: "after its redaction was cut off",
+    the_index_misses_later_writes: "a search (finds|misses)|the listing says",
+}
 WORKER_BUGS = {
     the_last_prompt_goes_first: "out of order",
     a_stored_reply_is_forgotten: "asked for again",
@@ -196,6 +235,7 @@ WORKER_BUGS = {
     workers_rely_on_notices: "leave a turn undone",
 }
 BUGS = {
+    **ARCHIVE_BUGS,
     **WORKER_BUGS,
     replay_before_subscribing: "silently past|watchers are stuck",
     no_sync_before_the_acknowledgement: "acknowledged before it was synced",
@@ -216,8 +256,9 @@ BUGS = {
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     plant(monkeypatch)
-    for seed in range(450):
-        if has_workers(seed) != (plant in WORKER_BUGS):
+    cast = Staff if plant in WORKER_BUGS else Archivists if plant in ARCHIVE_BUGS else Actors
+    for seed in range(2000):
+        if cast_of(seed) is not cast:
             continue
         try:
             simulate(seed)

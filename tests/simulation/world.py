@@ -14,6 +14,7 @@ import warnings
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio.to_thread
 import pytest
@@ -21,13 +22,24 @@ import pytest
 import harness_replay as hr
 from harness_replay.backends.files import backend, layout
 from harness_replay.backends.files.threads import Threads
+from harness_replay.backends.sqlite_index import index as sqlite_index
 from harness_replay.events.base import now
 from harness_replay.live.hub import Subscription
+from harness_replay.operations.redaction import session as redaction
 from harness_replay.worker import crew
 from tests.simulation.actors import Actors
+from tests.simulation.archive import Archive
+from tests.simulation.archivists import Archivists
 from tests.simulation.dice import Dice
 from tests.simulation.disk import Disk
-from tests.simulation.loop import PROCESS, Loop, Process, current_process, current_thread
+from tests.simulation.loop import (
+    PROCESS,
+    Loop,
+    Process,
+    ThreadLock,
+    current_process,
+    current_thread,
+)
 from tests.simulation.model import Model, Reader, Violation, require
 from tests.simulation.relay import LossyRelay
 from tests.simulation.staff import Staff
@@ -46,9 +58,9 @@ _SESSION_IDS = ("chat", "chat", "chat", "Chat/é", "語" * 256)
 _MISFORTUNES = ("kill", "kill", "power loss", "power loss", "shutdown", "caches deleted")
 
 
-def has_workers(seed):
-    """Whether workers run the turns of this seed, or the processes run them by hand."""
-    return seed % 3 == 2
+def cast_of(seed):
+    """Processes that run turns by hand, that also fork, redact and search, or that have workers."""
+    return (Actors, Archivists, Staff, Actors, Archivists)[seed % 5]
 
 
 class _Refused(Exception):
@@ -64,18 +76,24 @@ class World:
         self._store = f"{base}/store"
         self._session_id = rng.choice(_SESSION_IDS)
         self._files = layout.SessionFiles(layout.Layout(self._store), self._session_id)
-        self.model = Model(self.disk, self._files.journal, dice)
-        self.has_workers = has_workers(seed)
+        cast = cast_of(seed)
+        self.has_workers, self._has_chores = cast is Staff, cast is Archivists
+        if self._has_chores:
+            self.model = Archive(self.disk, self._files, dice)
+        else:
+            self.model = Model(self.disk, self._files.journal, dice)
         if self.has_workers and rng.random() < 0.4:  # A turn reads little, so it is seldom hit.
             dice.rates["failed open"] = 0.02
-        self._actors = (Staff if self.has_workers else Actors)(self.model, dice, self._session_id)
+        self._actors = cast(self.model, dice, self._session_id)
         self._limits = hr.Limits(
             subscriber_events=rng.choice((2, 4, 8, 1024)),
             offload_bytes=rng.choice((2000, 100_000)),
             poll_seconds=0.05,
             request_seconds=0.2,
         )
-        self._readers = [Reader(self.model) for _ in range(rng.randint(2, 3))]
+        self._readers = [
+            Reader(self.model) for _ in range(2 if self._has_chores else rng.randint(2, 3))
+        ]
         self._processes = {}
         # Everything but the watchers, which ends by itself in the calm.
         self._jobs = []
@@ -164,6 +182,8 @@ class World:
             roles.append(actors.approve(harness))
         if self.rng.random() < 0.4:
             roles.append(actors.replay(harness))
+        if self._has_chores:
+            roles.append(actors.do_chores(harness))
         async with harness, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._guarded(actors.watch(harness, reader)))
             if self.has_workers and (number == 0 or self.rng.random() < 0.5):
@@ -236,8 +256,8 @@ class World:
                 require(journal.half_written, f"a power loss left damage: {error!r}")
                 self.model.audit(stored[:safe])
                 raise _Refused
-            turns, gates = self.model.audit(stored)
-            listed = {gate.id for gate in await harness.open_gates()}
+            (turns, gates), ours = self.model.audit(stored), self._session_id
+            listed = {gate.id for gate in await harness.open_gates() if gate.session_id == ours}
             lasting = {
                 record.gate.id
                 for record, _ in stored
@@ -245,8 +265,9 @@ class World:
                 and (record.gate.deadline is None or record.gate.deadline > now())
             }
             require(gates & lasting <= listed <= gates, f"{listed} are listed; {gates} are open")
-            tips = [info.last_seq for info in await harness.sessions() if info.last_seq]
+            tips = [info.last_seq for info in await harness.sessions() if info.id == ours]
             require(sum(tips) == len(stored), f"the listing says {tips} of {len(stored)} records")
+        await self.model.audit_store(self._connect, stored, safe)
         return turns, gates
 
     async def _settle(self):
@@ -346,6 +367,7 @@ def _simulated(world, seed):
     """Put the clocks, the random ids, the threads, the disk and the relay under the seed."""
     loop, dice, network = world.loop, world.dice, []
     in_thread = partial(loop.run_in_executor, None)
+    pool = SimpleNamespace(submit=in_thread, shutdown=lambda wait: None)
     offer, sleep = Subscription._offer_durable, time.sleep
 
     def counting_losses(*args):
@@ -370,9 +392,12 @@ def _simulated(world, seed):
             patch.setattr(owner, name, replacement)
         patch.setattr(os, "urandom", random.Random(f"ids {seed}").randbytes)
         patch.setattr(time, "monotonic", loop.time)
+        patch.setattr(time, "time", loop.time)
         patch.setattr(time, "sleep", lambda s: t.pause(s) if (t := current_thread()) else sleep(s))
         patch.setattr(anyio.to_thread, "run_sync", lambda *call, **_: in_thread(*call))
         patch.setattr(Threads, "_submit", loop.submit)
+        patch.setattr(redaction, "ThreadPoolExecutor", lambda *_, **__: pool)
+        patch.setattr(sqlite_index, "threading", SimpleNamespace(Lock=ThreadLock))
         patch.setattr(threading.Thread, "start", _refuse_real_threads)
         patch.setattr(backend, "SocketRelay", lambda *_: LossyRelay(network, dice, show))
         patch.setattr(Subscription, "_offer_durable", counting_losses)
