@@ -3,6 +3,7 @@
 A turn that ran as recorded leaves its own records for the next to build on, so a change to what
 it stores shows in a later request. After any other turn, the recorded ones take their place. That
 keeps one difference from causing many, and brings along what no code can redo, such as a crash.
+A turn's recorded notes may refer to those of earlier turns, so all of these are put back with it.
 """
 
 import asyncio
@@ -85,17 +86,15 @@ class Rerun:
                 "calls go through turn.model() or an integration, with record_requests left on",
                 session_id=session_id,
             )
-        copied = 0
         async with stage_for(self._contents) as stage:
             for turn in turns:
-                await stage.copy(records[copied : turn.seq - 1])
-                mark, copied = stage.mark(), turn.seq - 1
+                await stage.move_to(turn.seq - 1)
                 if await self._run_turn(stage.session, turn):
-                    copied = turn.last_seq
+                    stage.keep_in_place_of(turn.last_seq)
                 elif self.differences and not all_differences:
                     return
                 else:
-                    await stage.go_back_to(mark)
+                    await stage.go_back()
 
     def error(self, differences: list[Difference]) -> DivergenceError:
         error = DivergenceError(differences, session_id=self._contents.session_id)

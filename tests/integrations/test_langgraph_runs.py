@@ -1,6 +1,7 @@
 """What `run` does with the features of LangGraph that the check suite does not reach."""
 
 import asyncio
+import contextlib
 import operator
 from datetime import timedelta
 from typing import Annotated
@@ -21,7 +22,7 @@ from typing_extensions import TypedDict
 import harness_replay as hr
 from harness_replay import operations
 from harness_replay.integrations.langgraph import JournalMiddleware, JournalModel, JournalSaver, run
-from harness_replay.testing import Recording
+from harness_replay.testing import DivergenceError, Recording
 from tests.integrations.langgraph_shop import Model, noting, shop, tools
 from tests.integrations.write_samples import SAMPLES
 from tests.support.providers.shop import shop_model
@@ -322,6 +323,32 @@ async def test_a_worker_that_closes_hands_the_turn_on_with_no_unknown_outcome(ch
         turn = await chat.harness.wait("chat", turn_id)
     assert (turn.status, [call.state for call in turn.tool_calls]) == ("done", ["done", "done"])
     assert chat.ran == ["lookup", "lookup"]
+
+
+@pytest.mark.parametrize("odd_one", ["failed", "changed", "another agent's"])
+async def test_a_rerun_goes_on_after_a_turn_whose_recorded_checkpoints_it_copies(chat, odd_one):
+    async def reply(history):
+        if history[-1].text == "failed":
+            raise OSError("overloaded")
+        return await shop_model(history)
+
+    agent = shop(Model(reply=reply), chat.body)
+    for prompt in ("lookup:1", odd_one, "lookup:2", odd_one, "bye"):
+        name = "other" if prompt == "another agent's" else "shop"
+        with contextlib.suppress(OSError):
+            async with chat.harness.session("chat") as s, s.turn(prompt, agent_name=name) as turn:
+                await run(agent, turn)
+
+    async def changed(turn):
+        wording = "Be brief." if turn.prompt == "changed" else None
+        await run(shop(Model(reply=None), chat.body, system_prompt=wording), turn)
+
+    recording, paths = await Recording.capture(chat.harness, "chat"), set()
+    try:
+        await recording.rerun(changed, agent_name="shop", all_differences=True)
+    except DivergenceError as error:
+        paths = {difference.path.partition("[")[0] for difference in error.differences}
+    assert paths == ({"request.messages"} if odd_one == "changed" else set())
 
 
 async def test_a_stored_sample_goes_on(chat):
