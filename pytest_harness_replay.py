@@ -6,7 +6,7 @@ that a run which uses none of the fixtures never imports the library.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from harness_replay import Harness, Session
 
 _ACCEPTED = "harness_replay_accepted"
+# For each call of a test's `harness_replay_rerun`, whether it has come to a verdict.
+_VERDICTS = pytest.StashKey[list[bool]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,6 +48,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("harness_replay_rerun", paths, indirect=True, ids=ids)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """This comes after the test's own code, and only if that passed."""
+    verdicts = item.stash.get(_VERDICTS, [True])
+    if not (verdicts and all(verdicts)):
+        advice = "write `await harness_replay_rerun(agent)` in an async test"
+        pytest.fail(f"the test ended before its recording was re-run; {advice}", pytrace=False)
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     for report in terminalreporter.stats.get("passed", []):
         for name, text in report.user_properties:
@@ -57,15 +68,29 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 @pytest.fixture
 def harness_replay_rerun(
     request: pytest.FixtureRequest, harness_replay_options: dict[str, Any]
-) -> Callable[..., Awaitable[None]]:
+) -> Callable[..., Coroutine[Any, Any, None]]:
     """`Recording.rerun` for each export in the folder of the test's `recordings` mark."""
     from harness_replay.testing import DivergenceError, Recording
 
     if not hasattr(request, "param"):
         pytest.fail('mark the test, as in @pytest.mark.recordings("sessions")', pytrace=False)
     names = harness_replay_options.keys() & {"events", "unknown", "limits"}
+    verdicts = request.node.stash[_VERDICTS] = []
 
-    async def rerun(agent: Any, *, all_differences: bool = True, **options: Any) -> None:
+    def rerun(agent: Any, **options: Any) -> Coroutine[Any, Any, None]:
+        verdicts.append(False)
+        return to_a_verdict(len(verdicts) - 1, agent, options)
+
+    async def to_a_verdict(number: int, agent: Any, options: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        try:
+            await compare(agent, **options)
+        except Exception:  # The test may expect it.
+            verdicts[number] = True
+            raise
+        verdicts[number] = True
+
+    async def compare(agent: Any, *, all_differences: bool = True, **options: Any) -> None:
         __tracebackhide__ = True
         loading = {name: harness_replay_options[name] for name in names}
         recording = await Recording.load(request.param, **loading)

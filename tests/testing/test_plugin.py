@@ -142,3 +142,41 @@ def test_a_changed_prompt_fails_with_a_diff_until_it_is_accepted(tmp_path):
 
     shutil.rmtree(project / "tests" / "sessions")
     assert "holds no .jsonl file" in run()
+
+
+FORGETS_TO_AWAIT = """
+import asyncio
+import pytest
+import support
+from harness_replay.testing import DivergenceError
+
+pytestmark = pytest.mark.recordings("sessions")
+
+async def idle(turn):
+    pass
+
+async def test_no_await(harness_replay_rerun):
+    harness_replay_rerun(support.agent)
+
+def test_not_async(harness_replay_rerun):
+    harness_replay_rerun(support.agent)
+
+async def test_no_call(harness_replay_rerun):
+    pass
+
+async def test_left_in_a_task(harness_replay_rerun):
+    asyncio.create_task(harness_replay_rerun(support.agent))
+
+async def test_an_expected_difference_passes(harness_replay_rerun):
+    with pytest.raises(DivergenceError):
+        await harness_replay_rerun(idle)
+"""
+
+
+def test_a_test_that_never_awaits_its_rerun_fails(tmp_path):
+    project = shutil.copytree(EXAMPLE, tmp_path / "app", ignore=shutil.ignore_patterns(".*"))
+    (project / "tests" / "test_mine.py").write_text(FORGETS_TO_AWAIT)
+    command = [sys.executable, "-m", "pytest", "tests/test_mine.py", "-k", "denied", "-rN"]
+    said = subprocess.run(command, cwd=project, capture_output=True, text=True).stdout
+    assert "4 failed, 1 passed" in said
+    assert said.count("write `await harness_replay_rerun(agent)`") == 4
