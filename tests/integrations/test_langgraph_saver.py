@@ -146,3 +146,14 @@ async def test_misuse_is_explained(harness):
         JournalSaver("./sessions")
     with pytest.raises(NotImplementedError, match="ainvoke"):
         plain_shop(harness).invoke({"messages": "hello"}, THREAD)
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+async def test_several_savers_write_to_one_thread_at_once(tmp_path, is_open):
+    async with hr.connect(tmp_path) as harness:
+        if is_open:
+            await harness.session("chat")
+        graphs = [plain_shop(harness) for _ in range(3)]
+        await asyncio.gather(*(graph.ainvoke({"messages": "hi"}, THREAD) for graph in graphs))
+    async with hr.connect(tmp_path) as harness:
+        assert (await plain_shop(harness).aget_state(THREAD)).values["messages"][-1].text == "Done."
