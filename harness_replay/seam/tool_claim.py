@@ -11,6 +11,9 @@ from harness_replay.session.keyed import Finished
 from harness_replay.session.tools import ToolWork
 from harness_replay.session.turn import Turn, run_of
 
+# It is stored in the result's record, and must not crowd the result out.
+_SHOWN_CHARS = 10_000
+
 
 class Outcome(NamedTuple):
     """What the journal knows of a tool call that is not to be run now.
@@ -99,13 +102,18 @@ class ToolClaim:
         """Put this around the tool's own code, for `current_turn` and `current_answer`."""
         return self._work.body()
 
-    async def finish(self, result: object) -> None:
+    async def finish(self, result: object, *, shown: str | None = None) -> None:
         """Store the result. If it cannot be stored, the call is recorded as done without one.
+
+        If `result` wraps the tool's value in a form of your own, give that value's text as `shown`.
+        Traces and the viewer show its first 10,000 characters in place of `result`.
 
         If a repeatable tool has left a sub-agent paused, nothing is stored: the turn pauses here,
         which cancels its code. If this is cancelled otherwise, the result is stored all the same.
         """
         if self._close():
+            is_long = shown is not None and len(shown) > _SHOWN_CHARS
+            self._work.shown = f"{shown:.{_SHOWN_CHARS}}…" if is_long else shown
             with contextlib.suppress(ResultNotStoredError):
                 await self._work.finish(result)
 

@@ -73,10 +73,10 @@ class ToolNotes:
         return outcome
 
     def ending(
-        self, started: ev.ToolStarted, outcome: ToolOutcome, *, lasts: bool, **for_reruns: object
+        self, started: ev.ToolStarted, outcome: ToolOutcome, *, lasts: bool, **details: object
     ) -> list[Event]:
         data = {"key": self._key, "result": outcome.result, "error": outcome.error}
-        data |= {name: value for name, value in for_reruns.items() if value}
+        data |= {name: value for name, value in details.items() if value not in (None, [])}
         note = ev.InternalNote(
             event_id=self.outcome_id if lasts else new_id(),
             loop_id=started.loop_id,
@@ -133,6 +133,8 @@ class ToolWork(KeyedWork[Any]):
         self.earlier_error: str | None = None
         # What a framework gave the model in place of the result of the attempt that raised.
         self.told: Any = None
+        # What people should read as the result, if that is stored in a framework's own form.
+        self.shown: str | None = None
         # Set if the call stops only so that its turn can pause.
         self.is_put_off = False
         # Set if the tool only runs an agent whose own calls are keyed work.
@@ -230,8 +232,9 @@ class ToolWork(KeyedWork[Any]):
     async def _store(self, outcome: ToolOutcome, raised: Raised | None = None) -> None:
         control = self.run.control
         lasts = outcome.error is None or self.policy == "at most once"
+        shown = self.shown if outcome.error is None else None
         events = self._notes.ending(
-            self.started, outcome, lasts=lasts, raised=raised, inner=list(self.inner)
+            self.started, outcome, lasts=lasts, raised=raised, inner=list(self.inner), shown=shown
         )
         await control.in_order(lambda: control.commit(events))
 

@@ -1,14 +1,23 @@
 import json
 
 import pytest
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import tool
+from langgraph.prebuilt import ToolRuntime
+from langgraph.types import Command
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
+from pydantic_ai import Agent, Tool, ToolReturn
+from pydantic_ai.models.test import TestModel
 
 import harness_replay as hr
-from harness_replay import seam
+from harness_replay import operations, seam
+from harness_replay.integrations.langgraph import run
 from harness_replay.integrations.opentelemetry import instrument, trace_session
+from harness_replay.integrations.pydantic_ai import Journal
+from tests.integrations.langgraph_shop import Model, shop
 from tests.testing.agents import OverloadedError, Shop, calls, converse, record_refunds
 
 
@@ -139,3 +148,42 @@ async def test_a_broken_observer_costs_no_turn_and_can_be_stopped(harness, sessi
     stop()
     await converse(session, Shop(["Hi."]), "Hello")
     assert caplog.text == ""
+
+
+async def test_a_span_shows_a_pydantic_ai_tools_value_and_not_its_stored_form(harness):
+    values = {"text": "paid", "data": {"euros": 5}, "rich": ToolReturn(5, metadata="hidden")}
+    values["long"] = ["x" * 20_000]
+    tools = [Tool(giving(value), name=name) for name, value in values.items()]
+    live = traced(harness, content=True)
+    async with harness.session("chat") as session:
+        await Agent(TestModel(), tools=tools).run("Pay", capabilities=[Journal(session)])
+    for collector in (live, await stored(harness, content=True)):
+        assert results(collector) == {
+            "text": "paid",
+            "data": '{"euros":5}',
+            "rich": "5",
+            "long": '["' + "x" * 9_998 + "…",
+        }
+
+
+async def test_a_span_shows_what_a_langgraph_tool_told_the_model(harness):
+    @tool
+    async def count(order: int, runtime: ToolRuntime) -> Command:
+        """Count."""
+        said = ToolMessage("3 secrets", tool_call_id=runtime.tool_call_id, artifact="hidden")
+        return Command(update={"messages": [said]})
+
+    async with harness.session("chat") as session, session.turn("count:3") as turn:
+        await run(shop(Model(), None, more=[count]), turn)
+    assert results(await stored(harness, content=True)) == {"count": "3 secrets"}
+    await operations.redact_session(harness, "chat", "secrets")
+    assert "secrets" not in results(await stored(harness, content=True))["count"]
+
+
+def giving(value):
+    return lambda: value
+
+
+def results(collector):
+    spans = [span.attributes for span in collector.named("execute_tool")]
+    return {span["gen_ai.tool.name"]: span["gen_ai.tool.call.result"] for span in spans}

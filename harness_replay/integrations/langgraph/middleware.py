@@ -98,11 +98,11 @@ class JournalMiddleware(AgentMiddleware[Any, Any, Any]):
             if isinstance(result, ToolMessage) and result.status == "error":
                 await claim.fail(ToolException(str(result.text)), told=str(result.text))
             else:
-                await claim.finish(results.stored(serde, result, call_id, name))
+                await results.store(claim, serde, result, call_id, name)
             return result
         except GraphBubbleUp as signal:
             if isinstance(signal, ParentCommand):
-                await claim.finish(results.stored(serde, signal.args[0], call_id, name))
+                await results.store(claim, serde, signal.args[0], call_id, name)
             claim.abandon(put_off=True)
             raise
         except Exception as error:

@@ -4,6 +4,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Command
 from msgspec import json
 
 from harness_replay import seam
@@ -13,11 +14,24 @@ from harness_replay.integrations.langgraph.messages import result_message
 _EXACT = "langgraph.v1"
 
 
-def stored(serde: SerializerProtocol, result: object, call_id: str, name: str) -> object:
+async def store(
+    claim: seam.ToolClaim, serde: SerializerProtocol, result: object, call_id: str, name: str
+) -> None:
     text = result.content if isinstance(result, ToolMessage) else None
     if isinstance(text, str) and result == result_message(call_id, text, name=name):
-        return text
-    return {_EXACT: values.dump(serde, result)}
+        await claim.finish(text)
+    else:
+        await claim.finish({_EXACT: values.dump(serde, result)}, shown=_text(result))
+
+
+def _text(result: object) -> str:
+    """What the model is told, with no artifact and none of the state that a `Command` sets."""
+    match result:
+        case ToolMessage():
+            return seam.mend_text(str(result.text))
+        case Command(update={"messages": list(parts)}) | Command(update=list(parts)) | list(parts):
+            return "\n".join(filter(None, map(_text, parts)))
+    return ""
 
 
 def restored(serde: SerializerProtocol, outcome: seam.Outcome, call_id: str, name: str) -> Any:

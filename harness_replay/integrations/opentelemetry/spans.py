@@ -183,7 +183,8 @@ class Spans:
             if data.get("error") is not None and not data.get("unstored"):
                 self._mark_failed(span, data["error"])
             elif self._options.content:
-                span.set_attribute("gen_ai.tool.call.result", content.as_text(data.get("result")))
+                result = data.get("shown", data.get("result"))
+                span.set_attribute("gen_ai.tool.call.result", content.as_text(result))
 
     def _gate(self, answer: hr.GateResolved) -> None:
         if (opened := self._gates.pop(answer.gate_id, None)) is not None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed, ToolReturn
 from pydantic_ai import messages as ai
@@ -12,13 +12,14 @@ from pydantic_core import PydanticCustomError, ValidationError
 
 from harness_replay import ToolCall
 from harness_replay.integrations.pydantic_ai import messages
-from harness_replay.seam import Outcome, ToolClaim, parse_arguments
+from harness_replay.seam import Outcome, ToolClaim, mend_text, parse_arguments
 
 # A tool that asks for approval from inside is started twice: before the gate, and after it.
 APPROVED = "-approved"
 UNKNOWN = Outcome("unknown", ToolCall("", "", state="unknown").explanation)
 
-# The one field of a stored result. Anything else was given to `Session.settle`.
+# The one field of a stored result. Anything else is the tool's text, or was given to
+# `Session.settle`.
 _RESULT = "pydantic_ai.v1"
 # Nothing reads the times in it, and a re-run compares it with what the tool gives then.
 _NO_TIME = datetime(1970, 1, 1, tzinfo=UTC)
@@ -48,17 +49,18 @@ async def run(claim: ToolClaim, call: ai.ToolCallPart, tool: Callable[[], Awaita
             with claim.running():
                 result = await tool()
         except SkipToolExecution as skip:  # A hook has answered in the tool's place.
-            await claim.finish({_RESULT: _stored(call, skip.result)})
+            await _finish(claim, call, skip.result)
             raise
         except (ApprovalRequired, CallDeferred) as deferral:
             kind = deferral.kind if isinstance(deferral, CallDeferred) else "approval"
             metadata = messages.jsonable(deferral.metadata)
-            await claim.finish({_RESULT: {"deferred": kind, "metadata": metadata}})
+            deferred = {_RESULT: {"deferred": kind, "metadata": metadata}}
+            await claim.finish(deferred, shown=f"Deferred ({kind}).")
             raise
         except Exception as error:
             await claim.fail(_as_stored(error))
             raise
-        await claim.finish({_RESULT: _stored(call, result)})
+        await _finish(claim, call, result)
         return result
     finally:
         claim.abandon()
@@ -138,23 +140,29 @@ def _result_of(call: ai.ToolCallPart, text: str) -> ai.ToolReturnPart:
     )
 
 
-def _stored(call: ai.ToolCallPart, result: Any) -> dict[str, Any]:
+async def _finish(claim: ToolClaim, call: ai.ToolCallPart, result: Any) -> None:
+    if type(result) is str:
+        await claim.finish(mend_text(result))
+        return
     whole = result if isinstance(result, ToolReturn) else ToolReturn(result)
-    parts: list[ai.ModelRequestPart] = [
-        ai.ToolReturnPart(
-            call.tool_name,
-            whole.return_value,
-            call.tool_call_id,
-            metadata=whole.metadata,
-            timestamp=_NO_TIME,
-        )
-    ]
+    returned = ai.ToolReturnPart(
+        call.tool_name,
+        whole.return_value,
+        call.tool_call_id,
+        metadata=whole.metadata,
+        timestamp=_NO_TIME,
+    )
+    parts: list[ai.ModelRequestPart] = [returned]
     if whole.content:
         parts.append(ai.UserPromptPart(whole.content, timestamp=_NO_TIME))
     try:
-        return {"request": messages.dump(ai.ModelRequest(parts)), "tools": whole.tools}
+        request = messages.dump(ai.ModelRequest(parts))
+        stored = {"request": request, "tools": whole.tools}
+        # From the stored copy, in which every value has a JSON form.
+        shown = cast(ai.ToolReturnPart, messages.load([request])[0].parts[0]).model_response_str()
     except (ValueError, RecursionError):  # The tool has run all the same; that must be recorded.
-        return {}
+        stored, shown = {}, ToolCall("", "", state="done").explanation
+    await claim.finish({_RESULT: stored}, shown=shown)
 
 
 def _restored(result: Any) -> ToolReturn[Any] | ApprovalRequired | CallDeferred:

@@ -40,7 +40,7 @@ async def note(service: Service, request: Request) -> Response:
             if event.topic == ARGUMENTS_TOPIC:
                 shown["fields"] = values.as_fields(named_arguments(data.get("arguments")))
             elif event.topic == OUTCOME_TOPIC:
-                error, result = data.get("error"), data.get("result")
+                error, result = data.get("error"), data.get("shown", data.get("result"))
                 shown["error"] = error and values.as_lines(error)
                 shown["result"] = None if error and result is None else values.as_lines(result)
         return shown
