@@ -24,13 +24,16 @@ _MAX_WINDOW_RECORDS = 4096
 class Windows(Generic[T]):
     """Ranges of a journal, each one directly before the last. A cursor reads each forwards."""
 
-    def __init__(self, open_range: Callable[[int, int], Cursor[T]], last: int) -> None:
+    def __init__(
+        self, open_range: Callable[[int, int], Cursor[T]], last: int, after: int = 0
+    ) -> None:
         self._open_range = open_range
+        self._after = after
         # How many records lie before the windows that were taken.
         self.left = last
 
     async def take(self, records: int) -> list[T]:
-        first = max(1, self.left - min(records, _MAX_WINDOW_RECORDS) + 1)
+        first = max(self._after + 1, self.left - min(records, _MAX_WINDOW_RECORDS) + 1)
         items: list[T] = []
         async with self._open_range(first, self.left) as cursor:
             while more := await take_slice(cursor):
@@ -53,13 +56,13 @@ async def snapshot_through(journals: Journals, session_id: str, last: int) -> Sn
 
 
 async def newest_first(
-    journals: Journals, session_id: str, last: int, needs: Needs
+    journals: Journals, session_id: str, last: int, needs: Needs, *, after: int = 0
 ) -> AsyncGenerator[Delivery, None]:
     """The needed events, internal ones too. A blob is fetched only when its turn has come."""
     snapshot = await snapshot_through(journals, session_id, last)
-    windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last)
+    windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last, after)
     records = _FIRST_WINDOW_RECORDS
-    while windows.left:
+    while windows.left > after:
         for found in reversed(await windows.take(records)):
             if isinstance(found, Unfetched):
                 label = found.label

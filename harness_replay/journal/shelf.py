@@ -38,14 +38,14 @@ class Shelf:
 
     def take(self, session_id: str, kind: object) -> Shelved | None:
         if (item := self._items.pop((session_id, kind), None)) is not None:
-            self._used -= item.size
+            self._used -= max(item.size, _MIN_BYTES)
         return item
 
     def put(self, session_id: str, kind: object, item: Shelved) -> None:
         self.take(session_id, kind)
         if (size := max(item.size, _MIN_BYTES)) > self._room:
             return
-        self._items[session_id, kind] = item._replace(size=size)
+        self._items[session_id, kind] = item
         self._used += size
         while self._used > self._room:
             self.take(*next(iter(self._items)))

@@ -23,7 +23,7 @@ from harness_replay.seam.importing import PastMessage, import_turns
 from harness_replay.seam.model_claim import ModelClaim, StoredReply
 from harness_replay.seam.notes import Note, has_step, store_step
 from harness_replay.seam.observing import observe
-from harness_replay.seam.outside import borrow, read_notes
+from harness_replay.seam.outside import borrow, fold_notes
 from harness_replay.seam.tool_claim import Outcome, ToolClaim, tool_call
 from harness_replay.session.observing import Observer
 
@@ -50,12 +50,12 @@ __all__ = [
     "check_deadline",
     "check_one_run",
     "diff_lists",
+    "fold_notes",
     "has_step",
     "import_turns",
     "mend_text",
     "observe",
     "parse_arguments",
-    "read_notes",
     "refusal",
     "remark",
     "start_id",

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from harness_replay.events import types as ev
 from harness_replay.events.base import Event
 from harness_replay.journal.backwards import newest_first
 from harness_replay.journal.records import EventRecord
+from harness_replay.seam.folds import F, kept_fold
 from harness_replay.seam.history import History, HistoryEntry, read_history
 from harness_replay.seam.notes import Note, NoteReader
 from harness_replay.session import inbox, keys
@@ -126,6 +127,18 @@ class Conversation:
         async with aclosing(found):
             async for event, seq in found:
                 yield HistoryEntry(event, seq or 0, reader.decode(event, seq))
+
+    def fold(self, new: Callable[[str], F], *notes: type[Note]) -> AbstractAsyncContextManager[F]:
+        """A block that has an object which has read all of the loop's notes of these classes.
+
+        `new(session_id)` makes the object. Its `read(entries)` takes the next notes, oldest first,
+        and returns False if it needs to be made anew. No rule of a history applies. If the block
+        ends with no error, the harness keeps the object within `Limits.history_bytes`, and a later
+        block reads only the newer notes, unless the journal was redacted or replaced. Telling
+        that takes the random ids which `Note.event` gives by default.
+        """
+        self._control.check_open()
+        return kept_fold(self._control.journals, self.session_id, self._loop_id, new, notes)
 
     async def find(self, event_id: str, *notes: type[Note]) -> HistoryEntry | None:
         """The session's event with this id, however old. It is decoded if it is one of `notes`."""

@@ -53,14 +53,19 @@ class _Decoded:
         self.entries: list[HistoryEntry] = []
         self.withdrawn: list[HistoryEntry] = []
         self.memo: dict[object, Any] = {}
-        self._seq: int | None = None
+        # The entries with notes, by the id of the event that shows them.
+        self.shown_by: dict[str, list[HistoryEntry]] = {}
+        self.seq: int | None = None
 
     def catch_up(self, history: ModelHistory, reader: NoteReader) -> None:
-        newer = history.entries() if self._seq is None else history.entries_after(self._seq)
+        newer = history.entries() if self.seq is None else history.entries_after(self.seq)
         for entry in [HistoryEntry(e, seq or 0, reader.decode(e, seq)) for e, seq in newer]:
-            is_gone = entry.note is not None and entry.note.shown_by in history.retracted
+            shown_by = None if entry.note is None else entry.note.shown_by
+            is_gone = shown_by in history.retracted
             (self.withdrawn if is_gone else self.entries).append(entry)
-        self._seq = history.machine.last_seq
+            if shown_by is not None and not is_gone:
+                self.shown_by.setdefault(shown_by, []).append(entry)
+        self.seq = history.machine.last_seq
 
 
 _decoded: WeakKeyDictionary[ModelHistory, dict[NoteReader, _Decoded]] = WeakKeyDictionary()
@@ -94,7 +99,7 @@ class History:
         self.entries: list[HistoryEntry] = decoded.entries[:]
         self.withdrawn: list[HistoryEntry] = decoded.withdrawn[:]
         self.memo = decoded.memo
-        self._notes: dict[str, list[Note]] | None = None
+        self._shown_by, self._seq = decoded.shown_by, decoded.seq or 0
 
     def is_retracted(self, event_id: str) -> bool:
         """Whether a retraction in the part of the journal that was read names this event."""
@@ -127,12 +132,8 @@ class History:
 
     def notes_of(self, event_id: str) -> list[Note]:
         """The notes that this event shows, such as the exact form of a reply."""
-        if self._notes is None:
-            self._notes = {}
-            for entry in self.entries:
-                if entry.note is not None and entry.note.shown_by is not None:
-                    self._notes.setdefault(entry.note.shown_by, []).append(entry.note)
-        return list(self._notes.get(event_id, ()))
+        entries = self._shown_by.get(event_id, ())
+        return [note for _, seq, note in entries if note is not None and seq <= self._seq]
 
     def status(self, turn_id: str) -> TurnStatus | None:
         """A turn's status. None for a turn that lies before the part that was read."""

@@ -2,33 +2,23 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from harness_replay._ids import session_id_text
 from harness_replay.events import types as ev
 from harness_replay.harness import Harness, journals_of, leases_of
-from harness_replay.journal.records import EventRecord
 from harness_replay.seam.conversation import Conversation
-from harness_replay.seam.history import HistoryEntry
-from harness_replay.seam.notes import Note, NoteReader
+from harness_replay.seam.folds import F, kept_fold
+from harness_replay.seam.notes import Note
 
 
-async def read_notes(
-    harness: Harness, session_id: str, *notes: type[Note], after: int = 0
-) -> list[HistoryEntry]:
-    """The main loop's notes of these classes after a seq, oldest first. It takes no lease.
-
-    No rule of a history applies. Cancelling it changes nothing.
-    """
-    reader, found = NoteReader(notes), []
-    async with journals_of(harness).records(session_id_text(session_id), after + 1) as records:
-        async for record, seq in records:
-            if isinstance(record, EventRecord) and record.event.loop_id == ev.MAIN_LOOP:
-                note = reader.decode(record.event, seq)
-                if note is not None:
-                    found.append(HistoryEntry(record.event, seq, note))
-    return found
+def fold_notes(
+    harness: Harness, session_id: str, new: Callable[[str], F], *notes: type[Note]
+) -> AbstractAsyncContextManager[F]:
+    """`Conversation.fold` for a session's main loop. It takes no lease."""
+    return kept_fold(journals_of(harness), session_id_text(session_id), ev.MAIN_LOOP, new, notes)
 
 
 _borrowed: WeakKeyDictionary[Harness, WeakValueDictionary[str, asyncio.Lock]] = WeakKeyDictionary()

@@ -41,6 +41,8 @@ _SMALL_BYTES = 512
 # A chain is begun again once it outweighs a new beginning so many times.
 _CHAIN_FACTOR = 4
 _MIN_CHAIN_LINKS = 16
+# What a link weighs beside its difference: a new writer reads its note and the records around it.
+_LINK_BYTES = 256
 _PARTS_OF_AN_EVENT = 4096
 _KEPT_PARTS = 16_384
 _MAX_EVENTS_LOOKED_BACK = 8192
@@ -176,7 +178,7 @@ class RequestLog:
         stored, base = best
         if base.links >= _MIN_CHAIN_LINKS and base.links.bit_count() == 1:
             restart = await self._restart(body, base.root)
-            if base.chain_bytes > _CHAIN_FACTOR * len(restart.request):
+            if base.chain_bytes + _LINK_BYTES * base.links > _CHAIN_FACTOR * len(restart.request):
                 return restart
         return stored
 

@@ -7,6 +7,7 @@ import pytest
 
 import harness_replay as hr
 from harness_replay import operations
+from harness_replay.events.model_calls import MODEL_CALL_TOPIC
 from harness_replay.harness import journals_of
 
 TOOLS = [{"name": f"tool_{n}", "description": f"Does thing {n}. " * 12} for n in range(20)]
@@ -38,6 +39,17 @@ async def calls_of(harness, **options):
 
 async def stored_bytes(harness):
     return b"\n".join([record.body async for record in journals_of(harness).stored("chat")])
+
+
+async def test_a_window_leaves_the_next_writer_a_short_chain_to_read(connect):
+    harness = await connect("memory:")
+    await chat(harness, 80, limit=20, reopen=80)
+    bases = {}
+    async for record, seq in journals_of(harness).records("chat", 1):
+        if getattr(getattr(record, "event", None), "topic", None) == MODEL_CALL_TOPIC:
+            base = record.event.data.get("base")
+            bases[seq] = [] if base is None else [*bases[base[0]], base[0]]
+    assert 8 < max(map(len, bases.values())) <= 16
 
 
 @pytest.mark.parametrize("limit", [None, 4])

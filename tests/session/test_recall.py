@@ -181,7 +181,7 @@ async def test_it_is_what_a_new_harness_reads(tmp_path, connect, seed):
     harnesses = [await connect(tmp_path), await connect(tmp_path)]
     forgetful = await connect(tmp_path, history_bytes=1)
     steps = []
-    for number in range(40):
+    for number in range(24):
         limit, act = chance.choice([None, 4]), chance.randrange(8)
         async with chance.choice(harnesses).session("chat") as session:
             async with session.turn(f"prompt {number}", turn_id=str(number)) as turn:

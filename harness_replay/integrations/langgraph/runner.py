@@ -57,29 +57,28 @@ async def run(
     history = await seam.Conversation(turn).history(*NOTES)
     _check(graph, turn, config or {})
     own = graph.checkpointer
-    saver = await TurnSaver.of(turn, own.serde if isinstance(own, JournalSaver) else None)
-    running = _Run(graph, turn, saver, history, config or {})
-    gates = Gates(running.recorder, saver.place.thread, _tools_of(graph), gate, deadline)
-    options: dict[str, Any] = {"context": context, "stream_mode": "messages" if stream else []}
-    options["callbacks"] = [Tokens(turn, stream_nodes)]
-    tokens = current.set(running.recorder), inside_tool.set(None), current_gates.set(gates)
-    try:
-        if (state := await running.restore()) is None:
-            await running.begin(input, options)
-        elif not state.interrupts:
-            if not await gates.are_answered(wait=wait):
-                return None
-            await running.advance(None, options)
-        while (state := await running.state()).interrupts:
-            if (answers := await gates.answers(state.interrupts, wait=wait)) is None:
-                return None
-            await running.advance(Command(resume=answers), options)
-        return await running.finish(state.values)
-    finally:
-        current.reset(tokens[0])
-        inside_tool.reset(tokens[1])
-        current_gates.reset(tokens[2])
-        await saver.settled()
+    async with TurnSaver.of(turn, own.serde if isinstance(own, JournalSaver) else None) as saver:
+        running = _Run(graph, turn, saver, history, config or {})
+        gates = Gates(running.recorder, saver.place.thread, _tools_of(graph), gate, deadline)
+        options: dict[str, Any] = {"context": context, "stream_mode": "messages" if stream else []}
+        options["callbacks"] = [Tokens(turn, stream_nodes)]
+        tokens = current.set(running.recorder), inside_tool.set(None), current_gates.set(gates)
+        try:
+            if (state := await running.restore()) is None:
+                await running.begin(input, options)
+            elif not state.interrupts:
+                if not await gates.are_answered(wait=wait):
+                    return None
+                await running.advance(None, options)
+            while (state := await running.state()).interrupts:
+                if (answers := await gates.answers(state.interrupts, wait=wait)) is None:
+                    return None
+                await running.advance(Command(resume=answers), options)
+            return await running.finish(state.values)
+        finally:
+            current.reset(tokens[0])
+            inside_tool.reset(tokens[1])
+            current_gates.reset(tokens[2])
 
 
 def _check(graph: _Graph, turn: hr.Turn, config: RunnableConfig) -> None:
@@ -125,13 +124,22 @@ class _Run:
         self._config: RunnableConfig = {**config, "configurable": names}
         self._is_whole = True
         first = history.first_attempt(turn.id)
-        self._entries = [entry for entry in history.entries if self._is_own(entry, first)]
+        self._entries = self._own_entries(first)
         notes = [e.note for e in (*self._entries, *history.withdrawn) if self._is_own(e, first)]
         self.recorder = Recorder(turn, saver.serde, [n for n in notes if isinstance(n, Said)])
         self._prompt_id = f"{seam.start_id(first)}-0"
         begun = [note.after for note in notes if isinstance(note, Begun)]
         self._after = begun[-1] if begun else self._prompt_id
         saver.place.on_checkpoint = self._on_checkpoint
+
+    def _own_entries(self, first: str) -> list[seam.HistoryEntry]:
+        own, start_id = [], seam.start_id(first)
+        for entry in reversed(self._history.entries):
+            if self._is_own(entry, first):
+                own.append(entry)
+            if entry.event.event_id == start_id:
+                break
+        return own[::-1]
 
     def _is_own(self, entry: seam.HistoryEntry, first: str) -> bool:
         return self._history.first_attempt(entry.event.turn_id or "") == first

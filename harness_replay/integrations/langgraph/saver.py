@@ -22,7 +22,6 @@ import harness_replay as hr
 from harness_replay import operations, seam
 from harness_replay.integrations.langgraph.thread import NOTES, Stored, Thread
 
-_KEPT_THREADS = 32
 _PAGE = 100
 
 MakeNote = Callable[[Thread, bool], Stored]
@@ -156,12 +155,10 @@ class JournalSaver(ThreadSaver):
         super().__init__(serde)
         self._harness = harness
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._written: dict[str, Thread] = {}
 
     async def adelete_thread(self, thread_id: str) -> None:
         """Delete the session. Its id is retired: a later write raises `SessionDeletedError`."""
         async with self._lock(thread_id := str(thread_id)):
-            self._written.pop(thread_id, None)
             with contextlib.suppress(hr.SessionNotFoundError):
                 await operations.delete_session(self._harness, thread_id)
 
@@ -177,25 +174,20 @@ class JournalSaver(ThreadSaver):
         return self._locks.setdefault(thread_id, asyncio.Lock())
 
     async def _read(self, thread_id: str) -> Thread:
-        # Never from memory: the session may have been redacted or deleted since.
-        async with self._lock(thread_id):
-            self._written.pop(thread_id, None)
         try:
-            return Thread(thread_id, await seam.read_notes(self._harness, thread_id, *NOTES))
+            folding = seam.fold_notes(self._harness, thread_id, Thread, *NOTES)
+            async with self._lock(thread_id), folding as thread:
+                return thread
         except hr.SessionDeletedError:
             return Thread(thread_id)
 
     async def _write(self, thread_id: str, make: MakeNote) -> None:
-        async with self._lock(thread_id), seam.borrow(self._harness, thread_id) as conversation:
-            # It is put back only if the note is stored, since it then holds the note's pieces.
-            thread = self._written.pop(thread_id, None) or Thread(thread_id)
-            thread.read(await seam.read_notes(self._harness, thread_id, *NOTES, after=thread.seq))
-            note = await asyncio.to_thread(make, thread, False)
-            event = note.event(loop_id=conversation.loop_id)
-            thread.add(seam.HistoryEntry(event, await conversation.publish(event), note))
-            self._written[thread_id] = thread
-            if len(self._written) > _KEPT_THREADS:
-                del self._written[next(iter(self._written))]
+        async with (
+            self._lock(thread_id),
+            seam.borrow(self._harness, thread_id) as conversation,
+            conversation.fold(Thread, *NOTES) as thread,
+        ):
+            await thread.write(make, conversation.publish, conversation.loop_id)
 
     async def _thread_ids(self) -> AsyncIterator[str]:
         after = None

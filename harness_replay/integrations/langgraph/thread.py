@@ -1,7 +1,8 @@
 """A thread's checkpoints and writes: the notes that store them, and what those add up to."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -65,18 +66,24 @@ class _Write(NamedTuple):
 class Thread:
     """The newest checkpoint is the last one stored, whatever the clocks of its writers said."""
 
-    def __init__(self, thread_id: str, entries: Iterable[seam.HistoryEntry] = ()) -> None:
+    def __init__(self, thread_id: str) -> None:
         self.id = thread_id
-        self.seq = 0
         self._saved: dict[tuple[str, str], Saved] = {}
+        self._order: list[tuple[str, str]] = []
         self._writes: dict[tuple[str, str], dict[tuple[str, int], _Write]] = defaultdict(dict)
         # A re-run writes the notes of turns anew and copies the others, so they share no pieces.
         self._pieces = {True: Pieces(), False: Pieces()}
-        self.read(entries)
+        # The notes that were made here and have not been read back. None is one not yet stored.
+        self._own: deque[str | None] = deque()
 
-    def read(self, entries: Iterable[seam.HistoryEntry]) -> None:
+    def read(self, entries: Sequence[seam.HistoryEntry]) -> bool:
+        """False unless they begin with the notes that were made here, whose pieces it has."""
         for entry in entries:
             assert isinstance(entry.note, Stored)
+            if self._own:
+                if self._own.popleft() != entry.event.event_id:
+                    return False
+                continue
             try:
                 self._pieces[bool(entry.event.turn_id)].extend(entry.note.first, entry.note.pieces)
             except ValueError as error:
@@ -85,12 +92,29 @@ class Thread:
                     session_id=self.id,
                     seq=entry.seq,
                 ) from error
-            self.add(entry)
+            self._add(entry)
+        return not self._own
 
-    def add(self, entry: seam.HistoryEntry) -> None:
+    async def write(
+        self,
+        make: Callable[["Thread", bool], Stored],
+        publish: Callable[[hr.Event], Awaitable[int]],
+        loop_id: str | None,
+        turn_id: str | None = None,
+    ) -> None:
+        """One at a time. After an error, it may have pieces that the journal lacks."""
+        self._own.append(None)
+        note = await asyncio.to_thread(make, self, turn_id is not None)
+        event = note.event(loop_id=loop_id, turn_id=turn_id)
+        self._add(seam.HistoryEntry(event, await publish(event), note))
+        self._own[-1] = event.event_id
+
+    def _add(self, entry: seam.HistoryEntry) -> None:
         """Take in a note whose pieces are here already."""
-        note, pieces, self.seq = entry.note, self._pieces[bool(entry.event.turn_id)], entry.seq
+        note, pieces = entry.note, self._pieces[bool(entry.event.turn_id)]
         if isinstance(note, CheckpointNote):
+            if (note.ns, note.id) not in self._saved:
+                self._order.append((note.ns, note.id))
             self._saved[note.ns, note.id] = Saved(note, entry, pieces)
         elif isinstance(note, WritesNote):
             writes = self._writes[note.ns, note.id]
@@ -100,7 +124,7 @@ class Thread:
                     writes[key] = _Write(note.path, channel, tree, pieces)
 
     def newest_first(self, ns: str | None = "") -> Iterator[Saved]:
-        return (s for s in reversed([*self._saved.values()]) if ns is None or s.note.ns == ns)
+        return (self._saved[key] for key in reversed(self._order) if ns in (None, key[0]))
 
     def find(self, ns: str, checkpoint_id: str | None) -> Saved | None:
         if checkpoint_id is None:

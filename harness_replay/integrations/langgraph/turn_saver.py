@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
 from langchain_core.runnables import RunnableConfig
@@ -39,14 +39,14 @@ class TurnSaver(ThreadSaver):
         self.place = Place(thread)
 
     @classmethod
-    async def of(cls, turn: hr.Turn, serde: SerializerProtocol | None) -> Self:
-        async with contextlib.aclosing(seam.Conversation(turn).backwards(*NOTES)) as notes:
-            entries = [entry async for entry in notes]
-        return cls(turn, Thread(turn.session_id, reversed(entries)), serde)
-
-    async def settled(self) -> None:
-        """Wait for the writes that a cancelled graph left under way."""
-        await asyncio.shield(asyncio.gather(*self._writing, return_exceptions=True))
+    @contextlib.asynccontextmanager
+    async def of(cls, turn: hr.Turn, serde: SerializerProtocol | None) -> AsyncIterator[Self]:
+        async with seam.Conversation(turn).fold(Thread, *NOTES) as thread:
+            saver = cls(turn, thread, serde)
+            try:
+                yield saver
+            finally:  # A cancelled graph may have left writes under way.
+                await asyncio.shield(asyncio.gather(*saver._writing, return_exceptions=True))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         names = config["configurable"]
@@ -79,9 +79,7 @@ class TurnSaver(ThreadSaver):
             if place.failure is not None:  # The thread has pieces that the journal may lack.
                 raise place.failure
             try:
-                note = await asyncio.to_thread(make, place.thread, True)
-                event = note.event(loop_id=turn.loop_id, turn_id=turn.id)
-                place.thread.add(seam.HistoryEntry(event, await turn.publish(event), note))
+                await place.thread.write(make, turn.publish, turn.loop_id, turn.id)
             except Exception as error:
                 place.failure = error
                 raise
