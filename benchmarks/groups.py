@@ -17,6 +17,8 @@ TITLES = {
     "reruns": "Recorded requests and re-runs",
     "pydantic_turns": "Pydantic AI turns",
     "agents_turns": "Turns of a plain loop and of OpenAI agents",
+    "sdk_turns": "Turns of a loop on a provider's SDK",
+    "langgraph_turns": "LangGraph turns",
     "langgraph_bytes": "LangGraph storage",
     "postgres": "PostgreSQL",
     "finding": "Finding sessions",
