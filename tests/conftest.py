@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 
 import pytest
@@ -10,6 +11,17 @@ pytest_plugins = ["tests.support.postgres", "tests.support.virtual_time"]
 
 # A run that was started in the background ignores Ctrl-C, and so would the commands that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks bring a million lasting objects, which each full collection would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _target(request):

@@ -3,18 +3,18 @@
 import asyncio
 import json
 import signal
-import sys
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
 from tests.integrations.shops import approve_all, prompts, told
+from tests.support import preloaded
 
 ROOT = Path(__file__).parents[2]
 
 
-# Each start costs seconds of imports, so the two stores and the two modes are paired.
+# The two stores and the two modes are paired.
 SETTINGS = [
     ("pydantic_ai", "files", True),
     ("pydantic_ai", "postgres", False),
@@ -50,7 +50,7 @@ async def workers(framework, target, setting, tmp_path):
         async def start(self, **options):
             options |= {"framework": framework, "target": target, "ledger": str(ledger)}
             arguments = json.dumps({"stream": setting[2], **options})
-            command = (sys.executable, "-m", "tests.integrations.worker", arguments)
+            command = (*preloaded.python(), "-m", "tests.integrations.worker", arguments)
             started.append(
                 await asyncio.create_subprocess_exec(*command, cwd=ROOT, stdin=PIPE, stdout=PIPE)
             )

@@ -14,6 +14,7 @@ an agent that leaves its turn at a gate: an answer that came sooner would save i
 import asyncio
 import contextlib
 import contextvars
+import gc
 import importlib
 import json
 import os
@@ -26,6 +27,7 @@ from pathlib import Path
 import harness_replay as hr
 from harness_replay.backends.files.lease import FileLease
 from harness_replay.backends.postgres.lease import PostgresLease
+from tests.support import preloaded
 
 WHOLE = "whole"
 TURN = "turn"
@@ -119,17 +121,16 @@ async def _watch(harness, session_id):
 @contextlib.asynccontextmanager
 async def _nursery(*arguments):
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", __name__, *map(str, arguments)),
+        *(*preloaded.python(), "-m", __name__, *map(str, arguments)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         cwd=Path(__file__).parents[2],
-        start_new_session=True,
     )
     try:
         yield process
     finally:
         if process.returncode is None:
-            os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             await process.wait()
 
 
@@ -201,9 +202,9 @@ def _main(factory, target, ledger, prompt):
     module, _, name = factory.partition(":")
     make_agent, moments = getattr(importlib.import_module(module), name), _Moments(ledger)
 
-    def work(sessions, fatal=None):
+    def work(agent, sessions, fatal=None):
         moments.passed, moments.fatal = 0, fatal
-        asyncio.run(_work(target, make_agent(moments.inside), sessions))
+        asyncio.run(_work(target, agent, sessions))
 
     async def send():
         async with hr.connect(target) as harness:
@@ -212,13 +213,15 @@ def _main(factory, target, ledger, prompt):
     asyncio.run(send())
     for lease in (FileLease, PostgresLease):
         lease.append = moments.around(lease.append)
-    work([WHOLE])
+    work(make_agent(moments.inside), [WHOLE])
     sessions = [f"kill-{n}" for n in range(moments.passed)]
     print(len(sessions), flush=True)
     sys.stdin.readline()
+    unused = make_agent(moments.inside)
+    gc.freeze()
     for n, session_id in enumerate(sessions):
-        _in_a_child(lambda n=n, session_id=session_id: work([session_id], fatal=n))
-    _in_a_child(lambda: work(sessions))
+        _in_a_child(lambda n=n, session_id=session_id: work(unused, [session_id], fatal=n))
+    _in_a_child(lambda: work(unused, sessions))
 
 
 if __name__ == "__main__":

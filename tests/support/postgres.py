@@ -34,11 +34,18 @@ def unprivileged():
     return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
-def server_directory():
+def _memory_folder():
+    """A file system in memory, if the machine has a roomy one."""
+    folder = "/dev/shm"
+    return folder if os.path.isdir(folder) and shutil.disk_usage(folder).free > 2**32 else None
+
+
+def server_directory(parent=None):
     """A temporary directory that an unprivileged server may write to."""
     user = unprivileged()
     # Root's own TMPDIR may be closed to other users.
-    path = Path(tempfile.mkdtemp(prefix="harness-replay-pg-", dir="/tmp" if user else None))
+    parent = parent or ("/tmp" if user else None)
+    path = Path(tempfile.mkdtemp(prefix="harness-replay-pg-", dir=parent))
     if user:
         os.chown(path, user["user"], user["group"])
     return path
@@ -103,7 +110,8 @@ class PostgresServer:
     def start(self):
         """Start, the first time with a new cluster, and wait until it takes connections."""
         if self._directory is None:
-            self._directory = server_directory()
+            needs_disk = self._settings.get("fsync") != "off"
+            self._directory = server_directory(None if needs_disk else _memory_folder())
             if self._primary is None:
                 self._create_cluster()
             else:
