@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import preloaded
 from tests.support.providers import KEY, Provider, shop_model
 
 ROOT = Path(__file__).parent.parent
@@ -53,15 +54,13 @@ async def test_the_snippets_run(page, tmp_path, request, provider):
         "OPENAI_BASE_URL": provider.openai["base_url"],
         "ANTHROPIC_BASE_URL": provider.anthropic["base_url"],
         **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], KEY),
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-        "LANGSMITH_TRACING": "false",
+        **preloaded.NO_TELEMETRY,
     }
     if "DATABASE_URL" in page.read_text():
         environment["DATABASE_URL"] = request.getfixturevalue("postgres_url")
     run = await asyncio.to_thread(
         subprocess.run,
-        [sys.executable, "-c", RUN_BLOCKS, page],
+        [*preloaded.python(), "-c", RUN_BLOCKS, page],
         input=json.dumps(blocks(page)),
         cwd=tmp_path,
         env=environment,

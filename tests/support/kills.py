@@ -27,6 +27,7 @@ from pathlib import Path
 import harness_replay as hr
 from harness_replay.backends.files.lease import FileLease
 from harness_replay.backends.postgres.lease import PostgresLease
+from harness_replay.worker.scout import Scout
 from tests.support import preloaded
 
 WHOLE = "whole"
@@ -186,11 +187,17 @@ async def _work(target, agent, sessions):
         await asyncio.gather(*map(approve, sessions))
 
 
-def _in_a_child(work):
+def _overlook_all_but(session_id):
+    """A victim would otherwise read every other victim's session, only to pass it by."""
+    look_at = Scout._look_at
+    Scout._look_at = lambda scout, ids: look_at(scout, {session_id}.intersection(ids))
+
+
+def _in_a_child(work, *arguments):
     """Forked, so that nothing is imported anew."""
     if not (pid := os.fork()):
         try:
-            work()
+            work(*arguments)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -204,6 +211,8 @@ def _main(factory, target, ledger, prompt):
 
     def work(agent, sessions, fatal=None):
         moments.passed, moments.fatal = 0, fatal
+        if fatal is not None:
+            _overlook_all_but(*sessions)
         asyncio.run(_work(target, agent, sessions))
 
     async def send():
@@ -220,8 +229,8 @@ def _main(factory, target, ledger, prompt):
     unused = make_agent(moments.inside)
     gc.freeze()
     for n, session_id in enumerate(sessions):
-        _in_a_child(lambda n=n, session_id=session_id: work(unused, [session_id], fatal=n))
-    _in_a_child(lambda: work(unused, sessions))
+        _in_a_child(work, unused, [session_id], n)
+    _in_a_child(work, unused, sessions)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 `python -m tests.support.programs [NAME ...]` installs the missing ones; with no name, all of them.
 """
 
+import fcntl
 import glob
 import os
 import re
@@ -121,7 +122,10 @@ def install(names):
 def main(names):
     if unknown := [name for name in names if name not in PROGRAMS]:
         sys.exit(f"unknown program {unknown[0]!r}; choose from {', '.join(PROGRAMS)}")
-    if missing := install(names or PROGRAMS):
+    with open(__file__) as lock:  # Checks run side by side, and apt-get cannot.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        missing = install(names or PROGRAMS)
+    if missing:
         print(advice(*missing), file=sys.stderr)
         sys.exit(1 if _in_ci() else 0)
 
