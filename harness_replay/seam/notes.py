@@ -35,9 +35,13 @@ class Note(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 async def store_step(
-    turn: Turn, messages: Iterable[Message], *notes: Note, key: str | None = None
+    turn: Turn,
+    messages: Iterable[Message],
+    *notes: Note,
+    key: str | None = None,
+    events: Iterable[Event] = (),
 ) -> None:
-    """Store messages for people and the notes that they show, in one batch.
+    """Store messages for people and the notes that they show, with `events`, in one batch.
 
     A note with no `shown_by` gets the step's id. With no messages and no key, only the notes are
     stored. With a known key nothing is. If this is cancelled, the batch is stored all the same.
@@ -47,9 +51,9 @@ async def store_step(
         key = new_id() if key is None else keys.checked_key(key)
         for note in notes if messages else ():
             note.shown_by = note.shown_by or keys.step(run_of(turn).place.keys_of, key)
-        await turn.step(messages, key=key, events=[note.event() for note in notes])
-    elif notes:
-        await turn.publish(*(note.event() for note in notes))
+        await turn.step(messages, key=key, events=[*(note.event() for note in notes), *events])
+    elif batch := [*(note.event() for note in notes), *events]:
+        await turn.publish(*batch)
 
 
 def has_step(turn: Turn, key: str) -> bool:

@@ -12,8 +12,9 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_core.tools import StructuredTool
 
 import harness_replay as hr
-from harness_replay.integrations.langgraph import JournalMiddleware
+from harness_replay.integrations.langgraph import JournalMiddleware, run
 from harness_replay.integrations.langgraph.messages import native, public
+from harness_replay.testing import Recording
 from tests.support.providers.shop import shop_model
 
 
@@ -61,7 +62,31 @@ def noting(ran):
     return body
 
 
-def shop(model, body, *, mode="batched", before=(), journal=True, more=(), **options):
-    middleware = [*before, HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode)]
+def shop(model, body, *, mode="batched", before=(), after=(), journal=True, more=(), **options):
+    middleware = [*before, HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode), *after]
     middleware += [JournalMiddleware(repeatable={"search"}, agents={"clerk"})] * journal
     return create_agent(model, [*tools(body), *more], middleware=middleware, **options)
+
+
+class Chat:
+    def __init__(self, harness):
+        self.harness, self.ran = harness, []
+        self.body = noting(self.ran.append)
+
+    async def say(self, graph, prompt, *args, **options):
+        async with self.harness.session("chat") as session, session.turn(prompt) as turn:
+            return await run(graph, turn, *args, **options)
+
+    async def answer(self, graph, action="approve", **answer):
+        for gate in await self.harness.open_gates("chat"):
+            await self.harness.answer("chat", gate.id, action, **answer)
+        async with self.harness.session("chat") as session, session.resume() as turn:
+            return await run(graph, turn)
+
+    async def shown(self):
+        messages = (await self.harness.transcript("chat")).messages()
+        return [message.text or message.blocks[0].text for message in messages]
+
+    async def rerun(self, graph, **options):
+        recording = await Recording.capture(self.harness, "chat")
+        await recording.rerun(lambda turn: run(graph, turn), **options)

@@ -23,35 +23,11 @@ import harness_replay as hr
 from harness_replay import operations
 from harness_replay.integrations.langgraph import JournalMiddleware, JournalModel, JournalSaver, run
 from harness_replay.testing import DivergenceError, Recording
-from tests.integrations.langgraph_shop import Model, noting, shop, tools
+from tests.integrations.langgraph_shop import Chat, Model, shop, tools
 from tests.integrations.write_samples import SAMPLES
 from tests.support.providers.shop import shop_model
 
 THREAD = {"configurable": {"thread_id": "chat"}}
-
-
-class Chat:
-    def __init__(self, harness):
-        self.harness, self.ran = harness, []
-        self.body = noting(self.ran.append)
-
-    async def say(self, graph, prompt, *args, **options):
-        async with self.harness.session("chat") as session, session.turn(prompt) as turn:
-            return await run(graph, turn, *args, **options)
-
-    async def answer(self, graph, action="approve", **answer):
-        for gate in await self.harness.open_gates("chat"):
-            await self.harness.answer("chat", gate.id, action, **answer)
-        async with self.harness.session("chat") as session, session.resume() as turn:
-            return await run(graph, turn)
-
-    async def shown(self):
-        messages = (await self.harness.transcript("chat")).messages()
-        return [message.text or message.blocks[0].text for message in messages]
-
-    async def rerun(self, graph, **options):
-        recording = await Recording.capture(self.harness, "chat")
-        await recording.rerun(lambda turn: run(graph, turn), **options)
 
 
 @pytest.fixture
@@ -131,7 +107,7 @@ async def test_each_interrupt_of_a_hand_built_graph_is_a_gate(chat):
         asked += [(gate.title, gate.body) for gate in await chat.harness.open_gates()]
         state = await chat.answer(graph, **answer)
     assert asked == [("Sure?", ""), ("How much?", ""), ("Go on?", "[7]")]
-    assert state["answers"] == ["approve", {"euros": 3}, "deny"]
+    assert state["answers"] == ["approve", {"euros": 3}, False]
 
 
 def hand_built(model, body):
@@ -368,6 +344,12 @@ async def test_misuse_is_explained(chat):
         await chat.say(create_agent(Model(), checkpointer=InMemorySaver()), "hi")
     with pytest.raises(ValueError, match=r"call interrupt\(\)"):
         await chat.say(create_agent(Model(), interrupt_before=["model"]), "hi")
+    for given in ("hi", Command(resume=True)):
+        with pytest.raises(TypeError, match="input is a dict"):
+            await chat.say(agent, "hi", given)
+    async with chat.harness.session("chat") as session:
+        with pytest.raises(TypeError, match="needs a turn, not Session"):
+            await run(agent, session)
     with pytest.raises(ValueError, match="leave thread_id out"):
         await chat.say(agent, "hi", config={"configurable": {"thread_id": "other"}})
     with pytest.raises(ValueError, match="no checkpoint 'nope'"):

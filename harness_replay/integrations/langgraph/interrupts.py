@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import re
 from collections.abc import Awaitable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,16 +13,15 @@ from langchain_core.messages import AIMessage, ToolCall
 from langchain_core.tools import BaseTool
 from langgraph.types import Interrupt
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
 
 import harness_replay as hr
 from harness_replay import seam
+from harness_replay.integrations.langgraph import questions
 from harness_replay.integrations.langgraph.recorder import Recorder
 from harness_replay.integrations.langgraph.thread import Thread
 
 _INTERRUPT = "__interrupt__"
 _OUR_KEYS = re.compile(r"((reply|message)-\d+\.|interrupt-)\d+$")
-_GATE_FIELDS = ("title", "body", "actions", "tool_call_id", "arguments", "editable", "remember_as")
 
 current_gates: ContextVar["Gates"] = ContextVar("harness_replay.langgraph.gates")
 
@@ -55,20 +53,20 @@ class Gates:
     async def answers(self, pending: Sequence[Interrupt], *, wait: bool) -> dict[str, Any] | None:
         """Open every gate, and give each interrupt's answer by its id. None while one is open."""
         reviews = {each.id: await self._reviews(each) for each in pending}
-        questions = []
+        asked = []
         for each in pending:
             if not reviews[each.id]:
-                questions.append(await self._open(each))
+                asked.append(await self._open(each))
             for review in reviews[each.id]:
                 await self._open_review(review)
-                questions.append(review.question)
-        if (given := await seam.ask_all(self._turn, questions, wait=wait)) is None:
+                asked.append(review.question)
+        if (given := await seam.ask_all(self._turn, asked, wait=wait)) is None:
             return None
         answers, resume = iter(given), dict[str, Any]()
         for each in pending:
             decisions = [self._decision(review, next(answers)) for review in reviews[each.id]]
             if not decisions:
-                resume[each.id] = _value(next(answers))
+                resume[each.id] = questions.value(next(answers), questions.schema_of(each))
             else:
                 is_batch = "action_requests" in each.value
                 resume[each.id] = {"decisions": decisions} if is_batch else decisions[0]
@@ -90,25 +88,32 @@ class Gates:
             if not _asked_in(each):
                 await self._open(each, f"{tool_key}/")
 
-    def _key_of(self, pending: Interrupt, prefix: str) -> str:
-        """Gates are numbered, since an interrupt has another id in a re-run."""
-        known = (key for key, private in self._turn.private.items() if private == pending.id)
-        numbered = (f"{prefix}interrupt-{number}" for number in itertools.count(1))
-        return next(known, None) or next(key for key in numbered if key not in self._turn.gates)
+    async def ask_again(self, pending: Sequence[Interrupt], error: Exception) -> bool:
+        """Open new gates after an answer that did not fit its schema. False if none can be."""
+        typed = [each for each in pending if questions.is_typed_in(questions.schema_of(each))]
+        keys = [(each, self._key_of(each)) for each in typed if not _asked_in(each)]
+        # A tool that got such an answer has failed, and is not entered again.
+        again = [each for each, key in keys if key is not None and "/" not in key]
+        for each in again:
+            await self._open_anew(each, "", questions.misfit(error))
+        return bool(again)
+
+    def _key_of(self, pending: Interrupt) -> str | None:
+        known = [key for key, private in self._turn.private.items() if private == pending.id]
+        return max(known, key=lambda key: int(key.rpartition("-")[2]), default=None)
 
     async def _open(self, pending: Interrupt, prefix: str = "") -> seam.Question:
-        key, value = self._key_of(pending, prefix), pending.value
-        if key not in self._turn.gates:
-            fields: dict[str, Any]
-            if isinstance(value, str):
-                fields = {"title": value}
-            elif isinstance(value, dict) and "title" in value and value.keys() <= {*_GATE_FIELDS}:
-                fields = value
-            else:
-                body = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
-                fields = {"title": "Go on?", "body": body}
-            await self._turn.open_gate(key, **fields, private=pending.id, deadline=self._deadline)
-        return _known(key)
+        return _known(self._key_of(pending) or await self._open_anew(pending, prefix))
+
+    async def _open_anew(self, pending: Interrupt, prefix: str, remark: str = "") -> str:
+        """Gates are numbered, since an interrupt has another id in a re-run."""
+        fields = questions.fields(pending)
+        if remark:
+            fields["body"] = f"{fields.get('body', '')}\n\n{remark}".lstrip()
+        numbered = (f"{prefix}interrupt-{number}" for number in itertools.count(1))
+        key = next(key for key in numbered if key not in self._turn.gates)
+        await self._turn.open_gate(key, **fields, private=pending.id, deadline=self._deadline)
+        return key
 
     async def _reviews(self, pending: Interrupt) -> list[_Review]:
         if not (asked := _asked_in(pending)):
@@ -211,12 +216,3 @@ def _decisions_in(schema: Any) -> list[str]:
     if "discriminator" in schema:
         return list(schema["discriminator"]["mapping"])
     return [schema["properties"]["type"]["const"]]
-
-
-def _value(answer: hr.GateResolved) -> Any:
-    """What `interrupt` returns. A gate that closed with no answer counts as denied."""
-    if answer.reason != "answered":
-        return "deny"
-    if answer.approved and answer.arguments is not None:
-        return answer.arguments
-    return answer.action or answer.text or ""

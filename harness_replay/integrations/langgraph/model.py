@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain.agents.middleware import ModelResponse
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
 from harness_replay.integrations.langgraph import requests
@@ -47,7 +47,13 @@ class JournalModel(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         async def call() -> ModelResponse[Any]:
-            return ModelResponse([await self.model.ainvoke(messages, stop=stop, **kwargs)])
+            reply = await self.model.ainvoke(messages, stop=stop, **kwargs)
+            if not isinstance(reply, AIMessage):
+                raise TypeError(
+                    f"JournalModel wraps a chat model, but this gave a {type(reply).__name__}; "
+                    "wrap the model first, as in JournalModel(model).with_structured_output(schema)"
+                )
+            return ModelResponse([reply])
 
         if (recorder := current.get()) is None:
             response = await call()

@@ -21,7 +21,7 @@ class Said(seam.Note, kw_only=True):
 
 
 class Begun(seam.Note, kw_only=True):
-    """The id of the last message that the run was given, where that is not the turn's prompt."""
+    """Stored sessions may have this note. Nothing reads it, and no run writes it."""
 
     topic = "langgraph.v1.begun"
 
