@@ -126,6 +126,13 @@ async def test_messages_are_shown_kept_and_compacted_under_any_reducer(chat, red
     assert texts(await chat.answer(graph)) == ["so far", "a", "b", "a", ""]
 
 
+async def test_messages_in_the_input_take_the_place_of_the_prompt(chat):
+    agent, given = shop(Model(reply=echo), None), [("ai", "Hello."), ("user", "order 7: hi")]
+    state = await chat.say(agent, "hi", {"messages": given})
+    assert texts(state) == ["Hello.", "order 7: hi", "re order 7: hi"]
+    assert await chat.shown() == ["hi", "re order 7: hi"]
+
+
 async def test_a_removed_prompt_does_not_bring_old_replies_back(chat):
     def guard(state):
         prompt = state["messages"][-1]

@@ -222,6 +222,8 @@ async def test_a_command_and_an_artifact_are_used_again(chat):
     await (await Recording.capture(chat.harness, "chat")).rerun(again)
     assert (states[0]["turns"], states[0]["messages"][2].artifact) == (3, {"secret": b"\0"})
     assert chat.ran == ["count"]
+    await chat.rerun(agent, run_tools=["count"])
+    assert chat.ran == ["count", "count"]
 
 
 class Verdict(BaseModel):

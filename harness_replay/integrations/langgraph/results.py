@@ -21,7 +21,22 @@ async def store(
     if isinstance(text, str) and result == result_message(call_id, text, name=name):
         await claim.finish(text)
     else:
-        await claim.finish({_EXACT: values.dump(serde, result)}, shown=_text(result))
+        exact = _without_random_ids(values.dump(serde, result))
+        await claim.finish({_EXACT: exact}, shown=_text(result))
+
+
+def _without_random_ids(tree: Any) -> Any:
+    """Each new message gets one, and a re-run compares this with what the tool gives then."""
+    match tree:
+        case {"map": parts} if "tool_call_id" in parts[::2]:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            kept = [(k, None if k == "id" and str(v).startswith("lc_") else v) for k, v in pairs]
+            return {"map": [part for pair in kept for part in pair]}
+        case dict():
+            return {kind: _without_random_ids(parts) for kind, parts in tree.items()}
+        case list():
+            return [_without_random_ids(part) for part in tree]
+    return tree
 
 
 def _text(result: object) -> str:

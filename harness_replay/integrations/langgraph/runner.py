@@ -7,11 +7,11 @@ from datetime import timedelta
 from typing import Any
 from weakref import WeakSet
 
-from langchain_core.messages import BaseMessage, convert_to_messages
+from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 from langchain_core.tools import BaseTool
-from langgraph.channels import BaseChannel
+from langgraph.channels import BaseChannel, DeltaChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 from langgraph.errors import is_invalid_resume
 from langgraph.prebuilt import ToolNode
@@ -175,7 +175,7 @@ class _Run:
         # structured response.
         self._given: frozenset[str] | None = None
         self._old_version: object = None
-        self._saver, self._first = saver, first
+        self._saver = saver
         saver.place.on_checkpoint = self._on_checkpoint
 
     def _own_entries(self, first: str) -> list[seam.HistoryEntry]:
@@ -218,10 +218,9 @@ class _Run:
         """The state in which the turn's graph stopped. None if it has not begun."""
         if (reached := start.progress(self._turn, self._history, self._place.thread)) is None:
             return None
-        saved = self._place.thread.newest_first()
-        own = [each.note.id for each in saved if self._is_own(each.entry, self._first)]
-        while own and self._given is None:
-            await self._go_to(own.pop())
+        for checkpoint_id in reached.own:
+            if self._given is None:
+                await self._go_to(checkpoint_id)
         await self._go_to(reached.checkpoint)
         self._is_whole = reached.is_whole
         return await self.state()
@@ -252,7 +251,8 @@ class _Run:
             messages = await start.messages_in(self._history, entries, self.recorder.serde)
             if "messages" in given:  # They take the place of the prompt.
                 messages = [message for message in messages if message.id != self._prompt_id]
-                messages += self._with_ids(given["messages"])
+                own = given["messages"]
+                messages += convert_to_messages(own if isinstance(own, list) else [own])
             if not (messages or gone):
                 given.pop("messages", None)
             elif state.appends(channel, messages, gone):
@@ -264,13 +264,6 @@ class _Run:
             await self.advance(None, options, checkpoint_id=self._chosen)
         else:
             await self.advance(given, options)
-
-    def _with_ids(self, given: Any) -> list[BaseMessage]:
-        messages = convert_to_messages(given if isinstance(given, list) else [given])
-        return [
-            message.model_copy(update={"id": message.id or f"{self._prompt_id}-{place}"})
-            for place, message in enumerate(messages)
-        ]
 
     async def advance(self, given: Any, options: dict[str, Any], **names: str) -> None:
         self.recorder.rewind()
@@ -306,8 +299,8 @@ class _Run:
         if source == "input":  # Its messages are still those of the turn before.
             return
         values = checkpoint["channel_values"]
-        if "messages" not in values and not ns and "messages" in self._graph.channels:
-            values = (await self.state()).values  # A `DeltaChannel`.
+        if not ns and isinstance(self._graph.channels.get("messages"), DeltaChannel):
+            values = (await self.state()).values
         messages = state.messages_of(values)
         if self._given is None:
             self._given = frozenset(state.ids_of(messages))

@@ -28,26 +28,30 @@ class Start(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """`is_whole` unless other turns ran between the attempts of this one."""
+    """`is_whole` unless other turns ran between the attempts of this one.
+
+    `own` has the ids of all the checkpoints that these attempts stored, oldest first.
+    """
 
     checkpoint: str
+    own: Sequence[str]
     is_whole: bool
 
 
 def progress(turn: hr.Turn, history: seam.History, thread: Thread) -> Progress | None:
     """How far the turn and its earlier attempts have come. None if their graph has not begun."""
     first = history.first_attempt(turn.id)
-    edited, is_whole = None, True
+    edited, is_whole, own = None, True, list[str]()
     for note, entry, _ in thread.newest_first():
         if (writer := entry.event.turn_id) is None:  # Such as `aupdate_state` during a pause.
-            edited = edited or note.id
+            edited = edited if own else edited or note.id
         elif history.first_attempt(writer) == first:
-            return Progress((is_whole and edited) or note.id, is_whole)
+            own.append(note.id)
         elif first == turn.id:
             break
-        else:
+        elif not own:
             is_whole = False
-    return None
+    return Progress((is_whole and edited) or own[0], own[::-1], is_whole) if own else None
 
 
 async def start(turn: hr.Turn, history: seam.History, thread: Thread) -> Start:
@@ -97,11 +101,11 @@ async def messages_in(
         if entry.compacted is not None:
             found = [RemoveMessage(REMOVE_ALL_MESSAGES)]
         shown = [each for message in history.messages_of(entry) for each in native(message)]
+        for place, message in enumerate(shown):
+            message.id = f"{entry.event.event_id}-{place}"
         exact = _exact(history, entry.event.event_id, serde)
         if shown and exact and isinstance(reply := exact[0], AIMessage):
             shown = [reply, *await _results(history, entry, reply, shown, serde)]
-        for place, message in enumerate(shown):
-            message.id = message.id or f"{entry.event.event_id}-{place}"
         found += shown
     return found
 
