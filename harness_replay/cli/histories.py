@@ -1,5 +1,6 @@
 """Which of the files that `import` reads this is, and the sessions that a framework's one holds."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,10 @@ Kind = Literal["export", "sqlite", "messages"]
 Import = Callable[[Harness], Awaitable[str]]
 
 _HEAD_BYTES = 4096
-# Byte-order marks, the zero bytes of UTF-16, and white space.
-_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
+# Byte-order marks and white space.
+_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe \t\r\n"
+_PARTS = re.compile(rb'"parts\\?"\s*:')
+_OF_AN_EXPORT = re.compile(rb'"harness-replay-export"|"seq"\s*:')
 
 
 async def kind_of(path: str) -> Kind:
@@ -26,7 +29,9 @@ async def kind_of(path: str) -> Kind:
         return "export"  # Its reader says why the file cannot be read.
     if head.startswith(b"SQLite format 3\0"):
         return "sqlite"
-    return "messages" if head.lstrip(_BEFORE_JSON).startswith(b"[") else "export"
+    head = head.replace(b"\0", b"").lstrip(_BEFORE_JSON)  # UTF-16 has zero bytes.
+    has_parts = _PARTS.search(head) and not _OF_AN_EXPORT.search(head)
+    return "messages" if head.startswith(b"[") or has_parts else "export"
 
 
 async def imports_of(

@@ -15,6 +15,7 @@ from pydantic_ai import messages as ai
 
 import harness_replay as hr
 from harness_replay.cli import main
+from harness_replay.cli.histories import kind_of
 from harness_replay.integrations.openai_agents import (
     JournalSession,
     import_sqlite_session,
@@ -222,3 +223,44 @@ async def test_the_command_goes_on_past_a_session_that_it_cannot_import(tmp_path
     assert done.exit_code != 0 and "row 3 of agent_messages" in done.stderr
     async with hr.connect(store) as harness:
         assert [info.id for info in await harness.sessions()] == ["good"]
+
+
+def dumped(messages):
+    return ai.ModelMessagesTypeAdapter.dump_json(messages).decode()
+
+
+def exchange(prompt, conversation="c"):
+    return [
+        ai.ModelRequest([ai.UserPromptPart(prompt)], conversation_id=conversation),
+        ai.ModelResponse([ai.TextPart(f"re {prompt}")], conversation_id=conversation),
+    ]
+
+
+ONE, TWO = exchange("é"), exchange("two")
+BOTH = dumped(ONE + TWO)
+SAVED_AS = {
+    "new messages of each run": f"{dumped(ONE)}\r\n\r\n{dumped(TWO)}\r\n",
+    "with no line break": dumped(ONE) + dumped(TWO),
+    "all messages of each run": f"{dumped(ONE)}\n{BOTH}\n",
+    "one a line": "\n".join(map(json.dumps, json.loads(BOTH))),
+    "in an object": json.dumps({"user": 7, "messages": json.loads(BOTH)}, indent=2),
+    "as text in an object": json.dumps({"messages": BOTH}),
+    "as text": json.dumps(BOTH),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("form", SAVED_AS)
+async def test_messages_are_read_as_people_save_them(harness, tmp_path, form, encoding):
+    (path := tmp_path / "log").write_bytes(SAVED_AS[form].encode(encoding))
+    assert await kind_of(path) == "messages"
+    await import_messages(harness, path, "chat")
+    shown = (await harness.transcript("chat")).messages()
+    assert [message.text for message in shown] == ["é", "re é", "two", "re two"]
+
+
+@pytest.mark.parametrize("later", [exchange("hi", "other"), ONE + exchange("a branch")])
+async def test_two_conversations_in_one_file_are_not_run_together(harness, tmp_path, later):
+    (path := tmp_path / "log").write_bytes(f"{BOTH}\n\n{dumped(later)}".encode())
+    with pytest.raises(hr.InvalidExportError, match="line 3: another conversation"):
+        await import_messages(harness, path, "chat")

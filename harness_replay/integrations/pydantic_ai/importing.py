@@ -1,8 +1,10 @@
 """Pydantic AI's message JSON, as a session of a journal."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -16,13 +18,15 @@ from harness_replay.integrations.pydantic_ai import messages
 from harness_replay.integrations.pydantic_ai.notes import MessagesNote, StoredMessage
 from harness_replay.seam import PastMessage, import_turns, mend_text
 
-# The file is one JSON value, which is read whole.
+# The file is read whole.
 _MAX_FILE_BYTES = 256 * 2**20
+_NOT_SPACE = re.compile(r"\S")
 
 
 async def import_messages(harness: Harness, path: str | os.PathLike[str], session_id: str) -> str:
     """Make a new session of a file that holds `result.all_messages_json()`, and give its id.
 
+    It may also hold one such array for each run, one message a line, or an object with `messages`.
     Each user prompt begins a turn, and every message keeps its time. Raises `InvalidExportError`,
     which names the message, if one cannot be read, or if the file is over 256 MiB. If this is
     cancelled or fails, the session is whole or absent.
@@ -75,18 +79,59 @@ def _time_of(message: ai.ModelMessage) -> datetime | None:
 
 
 def _listed(path: Path) -> list[Any]:
+    """A file may have one value for each run: its new messages, or all of them so far."""
+    listed: list[Any] = []
+    for line, value in _values(path):
+        more = _messages_in(value, line)
+        if listed and more[: len(listed)] == listed:
+            listed = more
+            continue
+        if listed and more and _begins_another(more[0], listed):
+            problem = "another conversation or branch begins here; give each a file of its own"
+            raise _fault(f"line {line}", problem, line)
+        listed += more
+    return listed
+
+
+def _begins_another(message: Any, listed: list[Any]) -> bool:
+    ids = {each.get("conversation_id") for each in (message, listed[-1]) if isinstance(each, dict)}
+    return message == listed[0] or len(ids - {None}) > 1
+
+
+def _messages_in(value: Any, line: int) -> list[Any]:
+    if isinstance(value, str):  # As when JSON text is kept in a field of other JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    match value:
+        case list():
+            return value
+        case {"parts": _}:
+            return [value]
+        case {"messages": list() | str() as inner}:
+            return _messages_in(inner, line)
+    raise _fault(f"line {line}", "it is no JSON array; save it from all_messages_json()", line)
+
+
+def _values(path: Path) -> Iterator[tuple[int, Any]]:
+    """The file's JSON values, each with the line on which it begins."""
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise _fault("the file", "it is over 256 MiB; split it, or take media out of it")
-        listed = json.loads(path.read_bytes())
+        text = _text(path.read_bytes())
+        decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+        while found := _NOT_SPACE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            value, end = decoder.raw_decode(text, start)
+            yield line, value
     except OSError as error:
         raise _fault(repr(str(path)), f"it cannot be read ({error.strerror})") from error
     except (ValueError, RecursionError) as error:
-        problem = f"it is not one JSON value ({error}); save it again from all_messages_json()"
+        problem = f"it is not JSON ({error}); save it again from all_messages_json()"
         raise _fault("the file", problem, getattr(error, "lineno", None)) from None
-    if not isinstance(listed, list):
-        raise _fault("the file", "it is no JSON array; save it from all_messages_json()")
-    return listed
+
+
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "surrogatepass")
 
 
 def _validated(name: str, value: Any) -> ai.ModelMessage:
