@@ -161,6 +161,8 @@ class Disk:
         self._open = {}
         # Called after each change, which is where a crash hurts most. True if one is coming.
         self.on_change = lambda: False
+        # How many journals a fork or a redaction has moved in.
+        self.swaps = 0
 
     def patches(self):
         for name in _CALLS:
@@ -351,6 +353,7 @@ class Disk:
 
     def replace(self, source, target):
         real.replace(source, target)
+        self.swaps += target.endswith(".jsonl")
         (directory, old), (other, new) = self._parent(source), self._parent(target)
         if directory is other:
             directory.change({old: None, new: directory.live[old]})

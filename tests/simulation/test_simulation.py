@@ -25,6 +25,7 @@ from harness_replay.session.tools import ToolWork
 from harness_replay.worker.scout import Scout
 from tests.simulation.actors import Actors
 from tests.simulation.archivists import Archivists
+from tests.simulation.dice import Dice
 from tests.simulation.model import Violation
 from tests.simulation.staff import Staff
 from tests.simulation.world import cast_of, simulate
@@ -251,14 +252,22 @@ BUGS = {
     a_tool_of_unknown_outcome_runs_again: "started twice",
     no_timer_behind_the_relay: "watchers are stuck|left running",
 }
+# The least rates of the faults that these bugs need. Seeds with lower ones only take time.
+NEEDS = {
+    every_line_ends_a_batch: {"short write": 0.5, "failed write": 0.1},
+    a_cancelled_read_loses_its_item: {"cancellation": 0.4},
+    a_tool_of_unknown_outcome_runs_again: {"cancellation": 0.4},
+    workers_rely_on_notices: {"lost relay message": 1},
+}
 
 
 @pytest.mark.parametrize("plant", BUGS, ids=lambda plant: plant.__name__)
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     plant(monkeypatch)
     cast = Staff if plant in WORKER_BUGS else Archivists if plant in ARCHIVE_BUGS else Actors
-    for seed in range(2000):
-        if cast_of(seed) is not cast:
+    for seed in range(3000):
+        rates, needs = Dice(seed).rates, NEEDS.get(plant, {})
+        if cast_of(seed) is not cast or any(rates[fault] < needs[fault] for fault in needs):
             continue
         try:
             simulate(seed)

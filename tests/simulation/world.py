@@ -87,7 +87,7 @@ class World:
         self._actors = cast(self.model, dice, self._session_id)
         self._limits = hr.Limits(
             subscriber_events=rng.choice((2, 4, 8, 1024)),
-            offload_bytes=rng.choice((2000, 100_000)),
+            offload_bytes=2000 if self._has_chores else rng.choice((2000, 100_000)),
             poll_seconds=0.05,
             request_seconds=0.2,
         )
@@ -150,10 +150,13 @@ class World:
         if self.rng.random() < 0.3:
             return await asyncio.sleep(self.rng.random() * 0.1)
         changes, reached = int(2 ** self.rng.uniform(0, 8)), asyncio.Event()
+        swaps = self.disk.swaps
+        if self._has_chores and self.rng.random() < 0.6:  # Count from the next swap of a journal.
+            changes, swaps = self.rng.choice((1, 1, 2, 3, 8)), swaps + 1
 
         def count_down():
             nonlocal changes
-            changes -= 1
+            changes -= self.disk.swaps >= swaps
             if not changes:
                 reached.set()
             return not changes
