@@ -24,7 +24,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     subscriber_events: int = 1024
     subscriber_bytes: int = 8 * MIB
     draft_chars: int = MIB
-    # The stored size of the model histories that a harness keeps of sessions that it has closed.
+    # The stored size of the model histories and threads that a harness keeps between uses.
     history_bytes: int = 32 * MIB
     # How many prompts may wait in one session.
     queued_prompts: int = 1000

@@ -1,5 +1,6 @@
 """What an integration works out from all of a loop's notes, kept from one use to the next."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Protocol, TypeVar
@@ -10,6 +11,8 @@ from harness_replay.journal.shelf import Bookmark, Shelved, stored_size
 from harness_replay.journal.store import Journals
 from harness_replay.seam.history import HistoryEntry
 from harness_replay.seam.notes import Note, NoteReader
+
+_NOTES_AT_A_TIME = 128
 
 
 class Fold(Protocol):
@@ -57,7 +60,9 @@ async def kept_fold(
     if kept is None:
         entries, size = await notes_after(0)
         kept = Shelved(new(session_id), Bookmark(edition, 0, ""), size)
-        kept.value.read(entries)
+        for first in range(0, len(entries), _NOTES_AT_A_TIME):
+            kept.value.read(entries[first : first + _NOTES_AT_A_TIME])
+            await asyncio.sleep(0)
     if entries:
         kept = kept._replace(
             bookmark=Bookmark(edition, entries[-1].seq, entries[-1].event.event_id)

@@ -18,12 +18,14 @@ _MEAN_RUN = 8
 _LONG = 24
 _KEPT_BYTES = 4096
 
+_encode, _decode = msgspec.json.encode, msgspec.json.decode
+
 
 class Pieces:
     def __init__(self) -> None:
-        self._trees: list[Any] = []
+        # As JSON, which takes a fraction of the memory and none of the collector's time.
+        self._trees: list[bytes] = []
         self._numbers: dict[bytes, int] = {}
-        self._indexed = 0
         # By the digest of a packed value. It spares going through what has not changed.
         self._seen: dict[bytes, Any] = {}
         self._packed: dict[int, bytes] = {}
@@ -32,12 +34,14 @@ class Pieces:
         return len(self._trees)
 
     def since(self, first: int) -> list[Any]:
-        return self._trees[first:]
+        return [_decode(tree) for tree in self._trees[first:]]
 
     def extend(self, first: int, trees: list[Any]) -> None:
         if first != len(self._trees):
             raise ValueError("it builds on notes that the session does not hold")
-        self._trees += trees
+        for tree in map(_encode, trees):
+            self._numbers[tree] = len(self._trees)
+            self._trees.append(tree)
 
     def store(self, kind: str, data: bytes) -> Any:
         """The tree for what a serializer gave. New pieces are added."""
@@ -70,27 +74,25 @@ class Pieces:
         return trees
 
     def _piece(self, tree: Any) -> Any:
-        is_small = len(msgspec.json.encode(tree)) <= _INLINE_BYTES
+        is_small = len(_encode(tree)) <= _INLINE_BYTES
         return tree if is_small else {"at": self._number(tree)}
 
     def _number(self, tree: Any) -> int:
-        # Worked out from what is stored, since a redaction may have changed it.
-        for number in range(self._indexed, len(self._trees)):
-            self._numbers[_digest(msgspec.json.encode(self._trees[number]))] = number
-        number = self._numbers.setdefault(_digest(msgspec.json.encode(tree)), len(self._trees))
-        if number == len(self._trees):
-            self._trees.append(tree)
-        self._indexed = len(self._trees)
-        return number
+        if (text := _encode(tree)) not in self._numbers:
+            self.extend(len(self._trees), [tree])
+        return self._numbers[text]
+
+    def _at(self, number: int) -> Any:
+        return _decode(self._trees[number])
 
     def _followed(self, tree: Any) -> Any:
-        return self._trees[tree["at"]] if isinstance(tree, dict) and "at" in tree else tree
+        return self._at(tree["at"]) if isinstance(tree, dict) and "at" in tree else tree
 
     def _pack(self, tree: Any) -> bytes:
         if not (isinstance(tree, dict) and "at" in tree):
             return self._join(tree)
         if (data := self._packed.get(tree["at"])) is None:
-            data = self._join(self._trees[tree["at"]])
+            data = self._join(self._at(tree["at"]))
             self._seen[_digest(data)] = tree
             if len(data) <= _KEPT_BYTES:
                 self._packed[tree["at"]] = data
@@ -107,7 +109,7 @@ class Pieces:
         parts = []
         for tree in trees:
             if isinstance(tree, dict) and "all" in tree:
-                parts += self._parts(self._trees[tree["all"]])
+                parts += self._parts(self._at(tree["all"]))
             else:
                 parts.append(self._pack(tree))
         return parts
@@ -118,4 +120,4 @@ def _digest(data: bytes) -> bytes:
 
 
 def _ends_a_run(tree: Any) -> bool:
-    return zlib.crc32(msgspec.json.encode(tree)) % _MEAN_RUN == 0
+    return zlib.crc32(_encode(tree)) % _MEAN_RUN == 0

@@ -15,6 +15,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from msgspec.structs import replace
 
 import harness_replay as hr
 from harness_replay import seam
@@ -115,7 +116,11 @@ class Thread:
         if isinstance(note, CheckpointNote):
             if (note.ns, note.id) not in self._saved:
                 self._order.append((note.ns, note.id))
-            self._saved[note.ns, note.id] = Saved(note, entry, pieces)
+            # A thread stays in memory, so it holds its pieces only once.
+            note, event = replace(note, pieces=[]), replace(entry.event, data=None)
+            self._saved[note.ns, note.id] = Saved(
+                note, entry._replace(event=event, note=note), pieces
+            )
         elif isinstance(note, WritesNote):
             writes = self._writes[note.ns, note.id]
             for place, (channel, tree) in enumerate(note.writes):
