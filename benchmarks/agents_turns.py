@@ -13,7 +13,7 @@ from agents.testing import assistant_message
 
 import harness_replay as hr
 from benchmarks.measure import Bench, Row, check
-from benchmarks.turn_costs import WINDOW, answer, prompt, whole, windowed
+from benchmarks.turn_costs import WINDOW, Peer, answer, prompt, whole, windowed
 from harness_replay.integrations.openai_agents import JournalSession
 from harness_replay.integrations.openai_agents import run as run_agent
 
@@ -53,15 +53,20 @@ async def _whole(bench: Bench, store: Path, shop: _Shop) -> AsyncIterator[Row]:
         history = await JournalSession(session).get_items()
     with contextlib.closing(SQLiteSession("long", bench.scratch() / "agents.db")) as sqlite:
         await sqlite.add_items(history)
-        peer = ("SQLiteSession", lambda: Runner.run(shop.agent, prompt(), session=sqlite))
-        label = f"An OpenAI agent's turn with all of {len(history) // 2:,} turns"
+        items = len(history)
+        del history
+        label = f"An OpenAI agent's turn with all of {items // 2:,} turns"
+
+        async def their_turn() -> None:
+            await Runner.run(shop.agent, prompt(), session=sqlite)
+            check("the whole history was sent", shop.sent > items, True)
 
         async def turn(session: hr.Session) -> None:
             await shop.agent_turn(session, limit=None)
-            check("the whole history was sent", shop.sent > len(history), True)
+            check("the whole history was sent", shop.sent > items, True)
 
-        peers = {"kept open": peer, "opened for it": peer}
-        async for row in whole(bench, store, label, turn, peers):
+        peer = Peer("SQLiteSession", lambda: their_turn)
+        async for row in whole(bench, store, label, turn, in_memory=peer, stored=peer):
             yield row
 
 

@@ -12,14 +12,14 @@ from pydantic_ai.models.function import AgentInfo, FunctionModel
 
 import harness_replay as hr
 from benchmarks.measure import Bench, Row, check
-from benchmarks.turn_costs import WINDOW, answer, lengths, prompt, whole, windowed
+from benchmarks.turn_costs import WINDOW, Peer, Side, answer, lengths, prompt, whole, windowed
 from harness_replay import seam
 from harness_replay.integrations.pydantic_ai import Journal, notes
 
 os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1")
 
 # So that a writer finds recorded requests to build on, as it would after real runs.
-_REAL_TURNS = 20
+_REAL_TURNS = 16
 
 
 class _Shop:
@@ -64,26 +64,30 @@ async def _fill(session: hr.Session, shop: _Shop, turns: int) -> list[ai.ModelMe
 async def _whole(bench: Bench, turns: int) -> AsyncIterator[Row]:
     shop, store, file = _Shop(window=False), bench.scratch(), bench.scratch() / "messages.json"
 
-    async def in_memory() -> None:
-        history[:] = (await shop.agent.run(prompt(), message_history=history)).all_messages()
-
     async def turn(session: hr.Session) -> None:
         await shop.turn(session)
         check("the whole history was sent", shop.sent > 2 * turns, True)
 
     async with hr.connect(store) as harness, harness.session("long") as session:
-        history = await _fill(session, shop, turns - _REAL_TURNS)
+        filled = turns - _REAL_TURNS
+        file.write_bytes(ModelMessagesTypeAdapter.dump_json(await _fill(session, shop, filled)))
         for _ in range(_REAL_TURNS):
             await shop.turn(session)
-            await in_memory()
-    file.write_bytes(ModelMessagesTypeAdapter.dump_json(history))
-    peers = {
-        "kept open": ("Pydantic AI with no store", in_memory),
-        "opened for it": ("Pydantic AI with a JSON file", partial(_in_file, shop, file)),
-    }
+            await _in_file(shop, file)
+    in_memory = Peer("Pydantic AI with no store", partial(_in_memory, shop, file))
+    stored = Peer("Pydantic AI with a JSON file", lambda: partial(_in_file, shop, file))
     label = f"A turn with the whole history of {turns:,} turns"
-    async for row in whole(bench, store, label, turn, peers):
+    async for row in whole(bench, store, label, turn, in_memory=in_memory, stored=stored):
         yield row
+
+
+def _in_memory(shop: _Shop, file: Path) -> Side:
+    history = ModelMessagesTypeAdapter.validate_json(file.read_bytes())
+
+    async def turn() -> None:
+        history[:] = (await shop.agent.run(prompt(), message_history=history)).all_messages()
+
+    return turn
 
 
 async def _in_file(shop: _Shop, file: Path) -> None:

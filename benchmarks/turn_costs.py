@@ -1,10 +1,12 @@
 """What the groups that time one turn of a long conversation share. The model takes no time."""
 
+import gc
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import harness_replay as hr
 from benchmarks.measure import Bench, Row
@@ -12,6 +14,9 @@ from benchmarks.measure import Bench, Row
 WINDOW = 20
 # Some work falls on one turn in many, so a sample is the mean of this many.
 _TURNS = 20
+_WHOLE_TURNS = 6
+_HELD, _OPENED = "the session kept open", "the session opened for it"
+_UNCACHED = "with nothing in memory"
 _numbers = itertools.count(10_000)
 
 Turn = Callable[[hr.Session], Awaitable[object]]
@@ -36,7 +41,7 @@ async def opened_for(harness: hr.Harness, session_id: str, turn: Turn) -> None:
         await turn(session)
 
 
-async def alternating(
+async def _alternating(
     bench: Bench, sides: Mapping[str, Side], turns: int
 ) -> dict[str, list[float]]:
     """Milliseconds a turn. Sides take turns, so that a busy moment falls on all of them."""
@@ -68,31 +73,50 @@ async def windowed(
             for session in [many] * long + [few] * short:
                 await turn(session)
             sides = {"short": partial(turn, few), "long": partial(turn, many)}
-            yield row("the session kept open", await alternating(bench, sides, turns))
+            yield row(_HELD, await _alternating(bench, sides, turns))
         opened = {name: partial(opened_for, harness, name, turn) for name in sides}
-        yield row("the session opened for it", await alternating(bench, opened, turns // 2))
+        yield row(_OPENED, await _alternating(bench, opened, turns // 2))
     async with hr.connect(store, limits=hr.Limits(history_bytes=1)) as harness:
         opened = {name: partial(opened_for, harness, name, turn) for name in sides}
-        samples = await alternating(bench, opened, bench.size(uncached_turns, 1))
-        yield row("with nothing in memory", samples)
+        samples = await _alternating(bench, opened, bench.size(uncached_turns, 1))
+        yield row(_UNCACHED, samples)
+
+
+class Peer(NamedTuple):
+    name: str
+    # Sets it up, and gives a function that takes one turn.
+    start: Callable[[], Side]
+
+
+async def _mean_ms(side: Side, turns: int) -> float:
+    gc.collect()
+    started = perf_counter()
+    for _ in range(turns):
+        await side()
+    return (perf_counter() - started) * 1000 / turns
 
 
 async def whole(
-    bench: Bench, store: Path, label: str, turn: Turn, peers: Mapping[str, tuple[str, Side]]
+    bench: Bench, store: Path, label: str, turn: Turn, *, in_memory: Peer, stored: Peer
 ) -> AsyncIterator[Row]:
-    """The session "long". `peers` has a name and a side for "kept open" and for "opened for it"."""
+    """On the session "long". A side runs alone, or the collector would go through both heaps."""
+    turns = bench.size(_WHOLE_TURNS, 1)
 
-    async def row(how: str, ours: Side, like: str, turns: int) -> Row:
-        peer, theirs = peers[like]
-        samples = await alternating(bench, {"ours": ours, "theirs": theirs}, bench.size(turns, 1))
-        return Row(f"{label}, {how}", "ms", samples["ours"], peer, samples["theirs"], cost=1.2)
+    async def ours() -> dict[str, float]:
+        async with hr.connect(store) as harness:
+            opened = partial(opened_for, harness, "long", turn)
+            first, later = await _mean_ms(opened, 1), await _mean_ms(opened, turns)
+            async with harness.session("long") as session:
+                held = await _mean_ms(partial(turn, session), turns)
+        return {_HELD: held, _OPENED: later, _UNCACHED: first}
 
-    async with hr.connect(store) as harness:
-        async with harness.session("long") as session:
-            await turn(session)
-            yield await row("the session kept open", partial(turn, session), "kept open", 5)
-        opened = partial(opened_for, harness, "long", turn)
-        yield await row("the session opened for it", opened, "opened for it", 5)
-    async with hr.connect(store, limits=hr.Limits(history_bytes=1)) as harness:
-        opened = partial(opened_for, harness, "long", turn)
-        yield await row("with nothing in memory", opened, "opened for it", 1)
+    async def theirs() -> dict[str, float]:
+        return {
+            p.name: await _mean_ms(p.start(), turns) for p in dict.fromkeys((in_memory, stored))
+        }
+
+    rounds = await bench.interleave({"ours": ours, "theirs": theirs}, at_most=5)
+    for how, peer in ((_HELD, in_memory), (_OPENED, stored), (_UNCACHED, stored)):
+        our_ms = [found[how] for found in rounds["ours"]]
+        their_ms = [found[peer.name] for found in rounds["theirs"]]
+        yield Row(f"{label}, {how}", "ms", our_ms, peer.name, their_ms, cost=1.2)
