@@ -11,10 +11,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("journal", "looprig", "import", "relay")
+from tests.fuzz import catalog
+
+NAMES = tuple(catalog.TARGETS)
 MEMORY_MIB = 1024
 SECONDS_PER_INPUT = 20
-MAX_INPUT_BYTES = 32 * 1024
+MAX_INPUT_BYTES = 64 * 1024
 
 
 class InlineLoop(asyncio.SelectorEventLoop):
@@ -35,7 +37,12 @@ def fuzz(name, directory, flags, only_input):
 
     with atheris.instrument_imports(include=["harness_replay"]):
         from tests.fuzz.mutations import mutate
-        from tests.fuzz.targets import TARGETS
+
+        loop, target = InlineLoop(), catalog.load(name)(directory)
+        # A target may import its integration only when it first needs it.
+        inputs = loop.run_until_complete(target.setup())
+        for data in inputs:
+            loop.run_until_complete(target.feed(data))
 
     def mutator(data, max_size, seed):
         rng = random.Random(seed)
@@ -44,9 +51,8 @@ def fuzz(name, directory, flags, only_input):
 
     # libFuzzer looks at the resident size once a second; this refuses one huge allocation too.
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_MIB << 20, MEMORY_MIB << 20))
-    loop, target, corpus = InlineLoop(), TARGETS[name](directory), directory / "corpus"
-    corpus.mkdir()
-    for number, data in enumerate(loop.run_until_complete(target.setup())):
+    (corpus := directory / "corpus").mkdir()
+    for number, data in enumerate(inputs):
         (corpus / str(number)).write_bytes(data)
     atheris.Setup(
         [sys.argv[0], *flags, str(only_input or corpus)],

@@ -14,6 +14,14 @@ _AWKWARD = [
     b"[" * 200 + b"]" * 200,
     b"[" * 3000 + b"]" * 3000,
 ]
+_AWKWARD_WORDS = [
+    *_AWKWARD,
+    *b"%00 %ff %ed%a0%80 %0a %25 %22 %27 %5c %c2%b2 %c4%b0 %f0%9f%a6%8a + @ : , [ & = nan".split(),
+    *b"9223372036854775807 8999999999999999999 -999999999999999999 2147483648".split(),
+    b"",
+    b"*" * 200,
+    b"> " * 200,
+]
 
 
 def mutate(data, rng):
@@ -24,13 +32,31 @@ def mutate(data, rng):
 
 def _replace_a_value(data, rng):
     starts = [found.end() for found in re.finditer(rb'": ?', data)]
-    if not (value := _VALUE.match(data, rng.choice(starts or [0]))):
+    if not starts:
+        return _replace_a_word(data, rng)
+    if not (value := _VALUE.match(data, rng.choice(starts))):
         return data
     key = data[data.rfind(b'"', 0, max(0, value.start() - 3)) : value.start()]
     # Another value of the same field is the likeliest to pass as valid.
     others = re.findall(b"%b(%b)" % (re.escape(key), _VALUE.pattern), data)
     new = rng.choice(others if others and rng.random() < 0.5 else _AWKWARD)
     return data[: value.start()] + new + data[value.end() :]
+
+
+def _replace_an_item(data, rng):
+    starts = [found.end() for found in re.finditer(rb"[\[,] ?", data)]
+    if not (value := _VALUE.match(data, rng.choice(starts or [0]))):
+        return data
+    return data[: value.start()] + rng.choice(_AWKWARD) + data[value.end() :]
+
+
+def _replace_a_word(data, rng):
+    """For a query, a URL or Markdown."""
+    if not (words := list(re.finditer(rb"[\w%-]+", data))):
+        return data
+    word = rng.choice(words)
+    new = rng.choice(words)[0] if rng.random() < 0.3 else rng.choice(_AWKWARD_WORDS)
+    return data[: word.start()] + new + data[word.end() :]
 
 
 def _rename_a_field(data, rng):
@@ -63,4 +89,8 @@ def _cut(data, rng):
     return data[: rng.randrange(len(data))]
 
 
-_MUTATIONS = [_replace_a_value] * 6 + [_rename_a_field, _move_a_line, _flip_a_bit, _overwrite, _cut]
+_MUTATIONS = (
+    [_replace_a_value] * 6
+    + [_replace_an_item] * 2
+    + [_rename_a_field, _move_a_line, _flip_a_bit, _overwrite, _cut]
+)

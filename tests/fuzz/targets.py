@@ -12,6 +12,7 @@ import io
 import logging
 import re
 import shutil
+import sqlite3
 import zlib
 from collections import Counter
 from unittest import mock
@@ -33,7 +34,7 @@ SEAL, KEEP_UNKNOWN, OFFLOAD = 1, 2, 4
 
 _CLOSING = re.compile(rb'(.*,"crc":")[0-9a-f]{8}"}', re.DOTALL)
 _ID = re.compile(rb'"(?:event_)?id": ?"([^"\\]*)"')
-_EXPECTED_CAUSES = (hr.HarnessError, OSError, *CODEC_ERRORS, type(None))
+_EXPECTED_CAUSES = (hr.HarnessError, OSError, sqlite3.Error, *CODEC_ERRORS, type(None))
 
 
 class Target:
@@ -62,12 +63,15 @@ class Target:
         try:
             return await work
         except hr.HarnessError as error:
-            # A cursor wraps even a bug of ours in a typed error.
-            wrapped = "cannot be read (" in str(error) and not isinstance(error.__cause__, OSError)
-            if wrapped or not isinstance(error.__cause__, _EXPECTED_CAUSES):
+            if not self.is_expected(error):
                 raise
             self.outcomes[type(error).__name__] += 1
             return None
+
+    def is_expected(self, error):
+        # A cursor wraps even a bug of ours in a typed error.
+        wrapped = "cannot be read (" in str(error) and not isinstance(error.__cause__, OSError)
+        return not wrapped and isinstance(error.__cause__, _EXPECTED_CAUSES)
 
     async def read_every_way(self, harness, session_id):
         """Gives the records, if they are all readable."""
@@ -278,15 +282,6 @@ class Relay(Target):
         assert all(event.visibility == "public" for event, _ in deliveries)
         hr.Transcript(deliveries)
         self.outcomes["read whole" if deliveries[1:] else "ignored"] += 1
-
-
-TARGETS = {
-    "journal": Journal,
-    "looprig": Looprig,
-    "import": Import,
-    "recorded": Recorded,
-    "relay": Relay,
-}
 
 
 def _id_in(line):

@@ -5,16 +5,19 @@ import msgspec
 import pytest
 
 from harness_replay.journal.dialect import NativeDialect
+from tests.fuzz.catalog import TARGETS, load
 from tests.fuzz.mutations import mutate
-from tests.fuzz.targets import SEAL, TARGETS
+from tests.fuzz.targets import SEAL
 
 ROUNDS = 150
+# Each of their inputs runs an app or a framework.
+FEWER_ROUNDS = {name: 40 for name in TARGETS if name in ("chat", "ag-ui") or "notes" in name}
 
 
 @pytest.fixture
 async def make_target(tmp_path):
     made = []
-    yield lambda name: made.append(TARGETS[name](tmp_path)) or made[-1]
+    yield lambda name: made.append(load(name)(tmp_path)) or made[-1]
     await made[0].closing.aclose()
 
 
@@ -25,18 +28,27 @@ async def test_the_first_inputs_are_valid(make_target, name):
     for data in inputs:
         await target.feed(data)
     assert target.outcomes["read whole"] >= len(inputs) - (name == "relay")
+    assert target.outcomes["went on"] == len(inputs) * name.endswith("notes")
 
 
 @pytest.mark.parametrize("name", TARGETS)
 async def test_only_typed_errors_come_out(make_target, name):
     target, rng = make_target(name), random.Random(name)
-    inputs = await target.setup()
-    for _ in range(ROUNDS):
+    inputs, rounds = await target.setup(), FEWER_ROUNDS.get(name, ROUNDS)
+    for _ in range(rounds):
         await target.feed(mutate(rng.choice(inputs), rng))
-    assert 0 < target.outcomes["read whole"] < ROUNDS
+    assert 0 < target.outcomes["read whole"] < rounds
     if name in ("journal", "looprig"):
         assert target.outcomes["ReplayReadError"]
         assert target.outcomes["ReplayDecodeError"]  # So inputs get past the checksums.
+
+
+async def test_queries_on_postgresql(make_target, postgres_url):
+    target, rng = make_target("queries"), random.Random(0)
+    inputs = await target.setup(postgres_url)
+    for _ in range(ROUNDS):
+        await target.feed(mutate(rng.choice(inputs), rng))
+    assert 0 < target.outcomes["read whole"] < ROUNDS
 
 
 async def test_a_bug_inside_a_typed_error_is_noticed(make_target, monkeypatch):
@@ -62,6 +74,27 @@ async def test_inputs_that_once_let_another_error_out(make_target, name, old, ne
     whole = (await target.setup())[-1]
     assert old in whole
     await target.feed(whole.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("openai-agents-notes", b"$schemaVersion", rb"\""),
+        ("pydantic-ai-notes", rb"{\"parts\":", rb"{\"parts\":" + b"[" * 3000),
+        ("sdk-notes", b'"choices":', b'"gone":'),
+        ("sdk-notes", b'"call_id":', b'"gone":'),
+        ("sdk-notes", b'"name":', b'"gone":'),
+        ("langgraph-notes", b'"map":[', b'"map":null,"gone":['),
+        ("langgraph-notes", b'{"at":1', b'{"at":991'),
+        ("langgraph-notes", b'"messages":[', b'"messages":[7,'),
+    ],
+    ids=lambda value: value[:20],
+)
+async def test_a_note_of_the_wrong_shape_gets_a_typed_error(make_target, name, old, new):
+    target = make_target(name)
+    for data in await target.setup():
+        await target.feed(data.replace(old, new))
+    assert target.outcomes["ReplayDecodeError"]
 
 
 def _with_wrong_types(value, depth=2):

@@ -3,11 +3,22 @@
 So a mutant that hangs fails at once, and a busy machine cannot fail a test for it.
 """
 
+import gc
 import inspect
+import os
 
 import pytest
 
 OUTSIDE_MEMORY = {"tmp_path", "postgres_url", "shared_target"}
+# Nearly every test passes through these parts. Each must be held by its own, which is quicker too.
+OWN_TESTS = {"harness_replay.events.": "tests/events/", "harness_replay.worker.": "tests/worker/"}
+
+
+def pytest_configure(config):
+    gc.freeze()  # A mutant runs in a fork, where a collection would copy every page.
+    for package, folder in OWN_TESTS.items():
+        if os.environ.get("MUTANT_UNDER_TEST", "").startswith(package):
+            config.args = [test for test in config.args if test.startswith(folder)] or config.args
 
 
 def _needs_only_memory(item):

@@ -55,7 +55,7 @@ class Recorder:
         self._showing = asyncio.Lock()
         self.last_reply: AIMessage | None = None
         for note in said:
-            self._remember(note, values.load(serde, note.messages))
+            self._remember(note, values.load_messages(serde, note.messages))
 
     def rewind(self) -> None:
         """The graph is about to be resumed, and its interrupted tasks run from the top."""
@@ -120,7 +120,9 @@ class Recorder:
                 assert isinstance(stored.exact, Said)
                 note = stored.exact
                 structured = note.structured and values.load(self.serde, note.structured)
-                response = ModelResponse(values.load(self.serde, note.messages), structured)
+                response = ModelResponse(
+                    values.load_messages(self.serde, note.messages), structured
+                )
             else:
                 response = await call()
                 note = self._note(response, key, task, hidden)

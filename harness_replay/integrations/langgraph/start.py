@@ -112,7 +112,7 @@ async def messages_in(
 
 def _exact(history: seam.History, event_id: str, serde: SerializerProtocol) -> list[AnyMessage]:
     notes = [note for note in history.notes_of(event_id) if isinstance(note, Said)]
-    return [message for note in notes for message in values.load(serde, note.messages)]
+    return [message for note in notes for message in values.load_messages(serde, note.messages)]
 
 
 async def _results(

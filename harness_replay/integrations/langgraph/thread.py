@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 
 import harness_replay as hr
 from harness_replay import seam
+from harness_replay.integrations._stored import reading
 from harness_replay.integrations.langgraph.pieces import Pieces
 
 
@@ -62,6 +64,13 @@ class _Write(NamedTuple):
     channel: str
     tree: Any
     pieces: Pieces
+
+
+class _Versions(msgspec.Struct):
+    """What every checkpoint has."""
+
+    channel_versions: dict[str, str | int | float]
+    versions_seen: dict[str, dict[str, Any]] = {}
 
 
 class Thread:
@@ -140,23 +149,29 @@ class Thread:
         names = {"thread_id": self.id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}
         return {"configurable": names}
 
+    def _value(self, serde: SerializerProtocol, pieces: Pieces, tree: Any, shape: Any = Any) -> Any:
+        with reading("a checkpoint", self.id):
+            value = serde.loads_typed(pieces.fetch(tree))
+            msgspec.convert(value, shape)
+            return value
+
     def metadata(self, serde: SerializerProtocol, saved: Saved) -> Any:
-        return serde.loads_typed(saved.pieces.fetch(saved.note.metadata))
+        return self._value(serde, saved.pieces, saved.note.metadata, dict)
 
     def pending(self, serde: SerializerProtocol, saved: Saved) -> list[tuple[str, str, Any]]:
         writes = [*self._writes.get((saved.note.ns, saved.note.id), {}).items()]
         writes.sort(key=lambda item: (item[1].path, item[0]))
         return [
-            (task, write.channel, serde.loads_typed(write.pieces.fetch(write.tree)))
+            (task, write.channel, self._value(serde, write.pieces, write.tree))
             for (task, _), write in writes
         ]
 
     def load(self, serde: SerializerProtocol, saved: Saved) -> CheckpointTuple:
         note, _, pieces = saved
-        checkpoint = serde.loads_typed(pieces.fetch(note.rest))
+        checkpoint = self._value(serde, pieces, note.rest, _Versions)
         checkpoint["id"] = note.id
         checkpoint["channel_values"] = {
-            channel: serde.loads_typed(pieces.fetch(tree)) for channel, tree in note.values.items()
+            channel: self._value(serde, pieces, tree) for channel, tree in note.values.items()
         }
         return CheckpointTuple(
             self.config(note.ns, note.id),
@@ -180,7 +195,7 @@ class Thread:
         parent = self._saved.get((ns, names.get("checkpoint_id", "")))
         kept = {}
         if parent is not None and parent.pieces is pieces:
-            before = serde.loads_typed(pieces.fetch(parent.note.rest))["channel_versions"]
+            before = self._value(serde, pieces, parent.note.rest, _Versions)["channel_versions"]
             now = checkpoint["channel_versions"]
             same = {name for name in before if now.get(name) == before[name]} - changed.keys()
             kept = {name: tree for name, tree in parent.note.values.items() if name in same}

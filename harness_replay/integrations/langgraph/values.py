@@ -11,8 +11,11 @@ import base64
 import math
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import DecodeError, Raw, msgpack
+
+from harness_replay.integrations._stored import reading
 
 MSGPACK = "msgpack"
 _MAX_LEVELS = 24
@@ -27,7 +30,17 @@ def dump(serde: SerializerProtocol, value: object) -> Any:
 
 
 def load(serde: SerializerProtocol, tree: Any) -> Any:
-    return serde.loads_typed(typed(tree) or (MSGPACK, pack(tree)))
+    with reading("a stored value of the graph"):
+        return serde.loads_typed(typed(tree) or (MSGPACK, pack(tree)))
+
+
+def load_messages(serde: SerializerProtocol, tree: Any) -> list[Any]:
+    with reading("a stored message of the graph"):
+        messages = list(load(serde, tree))
+        # The serializer gives plain values for an object that it cannot make.
+        if not all(isinstance(message, BaseMessage) for message in messages):
+            raise TypeError("it is no message")
+        return messages
 
 
 def opaque(kind: str, data: bytes) -> Any:

@@ -11,6 +11,7 @@ from agents import ModelResponse
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from harness_replay import Message, Usage
+from harness_replay.integrations._stored import reading
 from harness_replay.integrations.openai_agents import items
 from harness_replay.integrations.openai_agents.notes import InnerReplyNote, ReplyNote
 from harness_replay.integrations.openai_agents.progress import OUTERMOST, Position
@@ -123,8 +124,9 @@ class ModelCall:
         if (stored := await claim.begin()) is None:
             return claim, None
         note = cast(ReplyNote, stored.exact)
+        with reading(f"the reply {key!r}", progress.turn.session_id):
+            output = [{**json.loads(text)} for text in note.items]
         if self._is_outermost:
-            output = [json.loads(text) for text in note.items]
             progress.recorder.replied(output, note.items, claim.step_id, is_new=not had_reply)
         await self._advance(note)
         return claim, note

@@ -9,6 +9,7 @@ import anyio.to_thread
 from agents import Agent, RunState, Tool, ToolApprovalItem
 
 from harness_replay import GateResolved, ToolCallBlock
+from harness_replay.integrations._stored import reading
 from harness_replay.integrations.openai_agents import arguments, items, version1
 from harness_replay.integrations.openai_agents.fingerprints import mend_if_redacted
 from harness_replay.integrations.openai_agents.items import Item
@@ -85,8 +86,9 @@ async def stored_text(conversation: Conversation, entry: HistoryEntry, window: i
 
 
 async def load(text: str, agent: Agent[Any], context: Any) -> State:
-    data = await anyio.to_thread.run_sync(_state_data, text)
-    await anyio.to_thread.run_sync(mend_if_redacted, data)
+    with reading("the state of the paused run"):
+        data = await anyio.to_thread.run_sync(_state_data, text)
+        await anyio.to_thread.run_sync(mend_if_redacted, data)
     return await RunState.from_json(agent, data, context_override=context)
 
 

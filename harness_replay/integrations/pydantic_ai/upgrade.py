@@ -48,7 +48,7 @@ async def upgraded_notes(conversation: Conversation) -> dict[int, list[Note]]:
                 is_first = event.turn_id not in turns
                 upgraded[entry.seq] = _notes(entry.note, old, history, shown_by, is_first)
                 turns.add(event.turn_id)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise _unreadable(entry, error) from error
     return upgraded
 
@@ -94,7 +94,7 @@ def _is_response(text: str) -> bool:
     return msgspec.json.decode(text, type=_Kind).kind == "response"
 
 
-def _unreadable(entry: HistoryEntry, error: ValueError) -> ReplayDecodeError:
+def _unreadable(entry: HistoryEntry, error: Exception) -> ReplayDecodeError:
     session_id = entry.event.session_id
     return ReplayDecodeError(
         f"the note at seq {entry.seq} of session {session_id!r} cannot be read: {error}",

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 import harness_replay as hr
+from harness_replay.integrations._stored import reading
 from harness_replay.integrations.sdk_loop.dialect import Dialect, Item
 from harness_replay.integrations.sdk_loop.notes import (
     ADDED_KEY,
@@ -30,6 +31,13 @@ async def history_for(
 ) -> list[Item]:
     """`passed` has the keys of the steps that this run of the turn's code has come to."""
     history = await Conversation(turn).history(Reply, Added, Result, limit=limit)
+    with reading("the history", turn.session_id):
+        return _items(history, turn, dialect, passed, limit)
+
+
+def _items(
+    history: History, turn: hr.Turn, dialect: Dialect, passed: Container[str], limit: int | None
+) -> list[Item]:
     writer, own = _Writer(history, dialect), history.first_attempt(turn.id)
     groups: list[Group] = []
     for entry in history.entries:
@@ -81,7 +89,9 @@ class _Writer:
             call_id = dialect.call_block(call).id
             self._call_ids.add(call_id)
             # The provider's own calls are among the public ones too.
-            (stored, event_id), block = next(pair for pair in known if pair[0][0].id == call_id)
+            if (pair := next((pair for pair in known if pair[0][0].id == call_id), None)) is None:
+                raise LookupError("a reply has a call that its step does not show")
+            (stored, event_id), block = pair
             assert isinstance(block, hr.ToolResultBlock)
             if stored.result is not None and (exact := self._exact(event_id, Result)):
                 remark = hr.ToolResultBlock("", block.content[len(stored.result.content) :]).text

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import harness_replay as hr
 from harness_replay import seam
+from harness_replay.integrations._stored import reading
 from harness_replay.integrations.sdk_loop.dialect import Dialect, Item, as_json
 from harness_replay.integrations.sdk_loop.history import history_for
 from harness_replay.integrations.sdk_loop.notes import ADDED_KEY, REPLY_KEY, Added, Reply, Result
@@ -155,6 +156,11 @@ class LoopJournal(Generic[Input, Response, ToolResult]):
                     "this turn began with another API; interrupt it, and send its prompt again",
                     session_id=self._turn.session_id,
                 )
+            with reading(f"the reply {key!r}", self._turn.session_id):
+                # All that will be asked of it, before any of its tools runs.
+                dialect.shown(stored.exact.value)
+                for call in dialect.calls(stored.exact.value):
+                    dialect.result(call, "", is_error=False)
             return stored.exact.value
         try:
             sent = {name: value for name, value in params.items() if name != "stream"}
