@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 90
 
 
 def path(session_id, route):

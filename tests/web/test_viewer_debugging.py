@@ -107,6 +107,12 @@ async def test_sessions_are_found_in_the_whole_store(open_page, page, store):
     await open_page(store, "", page_items=2)
     rows = page.locator("#sessions .id")
     await expect(rows).to_have_text(["b", "c"])
+
+    async def after_a_refresh(route):
+        await page.wait_for_event("response", lambda response: "/sessions?" in response.url)
+        await route.continue_()
+
+    await page.route("**/sessions?*cursor=*", after_a_refresh, times=1)
     await press(page, "More")
     await expect(rows).to_have_text(["b", "c", "a", "old"])
     await press(page, "Failed")

@@ -196,8 +196,7 @@ async def test_trouble_is_told_in_words_and_goes_when_it_is_over(
 
     await shown.last.click()
     await expect(page.locator("#status")).to_have_text("Live")
-    await page.route("**/answer?*", lambda route: route.abort())
-    await page.route("**/sessions?*", lambda route: route.abort())
+    await page.route("**/*", lambda route: route.abort())  # Any reply would clear the words.
     await press(page, "Approve")
     await expect(page.locator(".problem")).to_have_text("The server does not answer.")
     await page.unroute_all()

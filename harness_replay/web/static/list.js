@@ -29,10 +29,12 @@ function fetchPage(cursor) {
 }
 
 async function loadList(cursor) {
-  listing.asked += 1;
-  const asked = listing.asked;
+  if (!cursor) listing.asked += 1;
+  const { asked, filters } = listing;
   const found = await fetchPage(cursor).catch((problem) => ({ problem }));
-  if (asked !== listing.asked) return;
+  // A further page is good as long as it continues the list, whatever was refreshed meanwhile.
+  const outdated = cursor ? filters !== listing.filters || cursor !== listing.next : asked !== listing.asked;
+  if (outdated) return;
   listing.problem = found.problem;
   const entries = found.hits ?? found.sessions;
   if (entries && cursor) Object.assign(listing, { rest: [...listing.rest, ...entries], next: found.next });
