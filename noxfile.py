@@ -1,19 +1,25 @@
-"""`nox` runs every check. The sessions that are not in `nox.options` run only with -s."""
+"""`nox` runs lint, types, wheel and tests. The other sessions run only with -s."""
 
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
-nox.options.sessions = ["lint", "types", "wheel", "tests"]
+nox.options.sessions = ["checks"]
 nox.options.reuse_venv = "yes"
+
+# Hundreds of the tests' processes would each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 OLDEST_MINOR = 11
+QUICKEST_INSTALLER = "uv|virtualenv"
 BIOME = ("npm", "exec", "--yes", "--no-update-notifier", "--", "@biomejs/biome@2.6.9")
 
 
@@ -44,14 +50,31 @@ def _install(session: nox.Session, *groups: str) -> None:
     session.install("-e", ".[all]", *_groups(*groups))
 
 
-def _pytest(session: nox.Session, *selection: str) -> None:
+def _pytest(session: nox.Session, *selection: str, workers_per_core: int = 2) -> None:
+    """A core has time for two workers, as tests also wait: for disks, leases and processes."""
     session.run("python", "-m", "tests.support.programs")
-    session.run(
-        "pytest", *selection, *(session.posargs or ["-q", "-n", "auto", "--maxprocesses", "4"])
-    )
+    workers = min(workers_per_core * (os.cpu_count() or 1), 8)
+    options = ["-q", f"--numprocesses={workers}", "--dist=worksteal"]
+    session.run("pytest", *selection, *(session.posargs or options))
 
 
-@nox.session
+@nox.session(venv_backend="none")
+def checks(session: nox.Session) -> None:
+    """The whole test suite and, meanwhile, every other check. Their output comes last."""
+    suite, *newer = [f"tests-{python}" for python in PYTHONS or ()] or ["tests"]
+    others = ["types", "wheel", "lint", *newer]
+    nox_ = [sys.executable, "-m", "nox", "--sessions"]
+    arguments = ["--", *session.posargs]
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen([*nox_, *others, *arguments], stdout=output, stderr=output) as rest:
+            tested = subprocess.run([*nox_, suite, *arguments])
+        output.seek(0)
+        print(output.read(), flush=True)
+    if tested.returncode or rest.returncode:
+        session.error(f"{suite} failed" if tested.returncode else f"one of {others} failed")
+
+
+@nox.session(venv_backend=QUICKEST_INSTALLER)
 def lint(session: nox.Session) -> None:
     """ruff on all Python, and Biome on the viewer's JavaScript."""
     session.install(*(name for name in _groups("lint") if name.startswith("ruff")))
@@ -61,7 +84,7 @@ def lint(session: nox.Session) -> None:
     session.run(*BIOME, "ci", "--error-on-warnings", external=True)
 
 
-@nox.session
+@nox.session(venv_backend=QUICKEST_INSTALLER)
 def types(session: nox.Session) -> None:
     """mypy --strict on the source, and the direction of its imports."""
     _install(session, "lint")
@@ -81,15 +104,17 @@ def wheel(session: nox.Session) -> None:
         session.run("harness-replay", "gates", "sessions")
 
 
-@nox.session(python=PYTHONS)
+@nox.session(python=PYTHONS, venv_backend=QUICKEST_INSTALLER)
 def tests(session: nox.Session) -> None:
     """Every test on the oldest installed Python, and on the newest where cancellation matters."""
     if PYTHONS is None or session.python == PYTHONS[0]:
         _install(session, "test", "bench")
+        if not session.posargs:  # Compiles the imports once, where each worker would.
+            session.run("pytest", "--collect-only", "-qq", silent=True)
         _pytest(session)
     else:
         _install(session, "test")
-        _pytest(session, *(() if session.posargs else CANCELLATION_TESTS))
+        _pytest(session, *(() if session.posargs else CANCELLATION_TESTS), workers_per_core=1)
 
 
 @nox.session(reuse_venv=False)

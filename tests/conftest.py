@@ -1,6 +1,8 @@
 import contextlib
 import gc
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,9 @@ pytest_plugins = ["tests.support.postgres", "tests.support.virtual_time"]
 # A run that was started in the background ignores Ctrl-C, and so would the commands that it tests.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_PATHS = [str(Path(__file__).parent / "support" / "startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -21,6 +26,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)
         gc.enable()
 
 

@@ -28,9 +28,13 @@ del asyncio.SelectorEventLoop.add_signal_handler
 if sys.argv[1] == "import-all":
     import harness_replay
 
-    for found in pkgutil.walk_packages(harness_replay.__path__, "harness_replay."):
-        if not found.name.startswith(("harness_replay.integrations.", "harness_replay.__main__")):
-            importlib.import_module(found.name)
+    packages = [harness_replay]
+    for package in packages:
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            if found.name != "harness_replay.__main__":
+                module = importlib.import_module(found.name)
+                if found.ispkg and found.name != "harness_replay.integrations":
+                    packages.append(module)
 else:
     from harness_replay.cli import main
 

@@ -22,6 +22,7 @@ class Program(NamedTuple):
     places: tuple[str, ...] = ()
 
 
+_BROWSERS = ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome")
 _SYSTEM_PLACES = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/bin", "/opt/homebrew/sbin")
 
 PROGRAMS = {
@@ -37,9 +38,10 @@ PROGRAMS = {
         ),
     ),
     "pgbouncer": Program(("pgbouncer",), "pgbouncer", "pgbouncer"),
+    # The headless shell is Chromium without its windows, which cost more than our pages do.
     "chromium": Program(
-        ("chromium", "chromium-browser", "google-chrome", "Chromium", "Google Chrome"),
-        "chromium",
+        ("chromium-headless-shell", *_BROWSERS),
+        "chromium-headless-shell",
         "chromium",
         ("/Applications/*Chrom*.app/Contents/MacOS",),
     ),

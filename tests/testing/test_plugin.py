@@ -67,6 +67,11 @@ sys.argv += ["-p", "no:asyncio", "--assert=plain"]
 """
 
 
+@pytest.fixture(autouse=True)
+def without_a_slow_plugin(monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:langsmith_plugin")
+
+
 def run_pytest(project, source, set_up="pass"):
     (project / "test_it.py").write_text(source)
     program = f"import sys\n{set_up}\nimport pytest\nsys.exit(pytest.main())"

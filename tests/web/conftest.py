@@ -10,6 +10,7 @@ from playwright.async_api import async_playwright, expect
 
 from harness_replay.web import WebLimits, create_app
 from tests.support import programs
+from tests.support.folders import built_once
 from tests.support.postgres import free_port
 from tests.web.agents import Agent
 from tests.web.browser import running_chromium
@@ -73,7 +74,8 @@ async def memory(connect):
 
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
-    return npm_install(Path(__file__).parent / "ai_client", tmp_path_factory.mktemp("ai"))
+    source = Path(__file__).parent / "ai_client"
+    return built_once(tmp_path_factory, "ai", lambda folder: npm_install(source, folder))
 
 
 @pytest.fixture(params=PROTOCOLS)

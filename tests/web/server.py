@@ -25,6 +25,7 @@ async def tasks(request):
 
 
 def main(store, folder, port, send_seconds, resume_seconds):
+    gc.set_threshold(700)  # Python's own, as a test measures this process's memory.
     api = create_app(
         hr.connect(store, events=EVENTS, limits=hr.Limits(lease_seconds=3)),
         authorize=anyone,

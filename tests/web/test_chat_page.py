@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from harness_replay import operations
 from tests.support import programs
+from tests.support.folders import built_once
 from tests.support.postgres import free_port
 from tests.web.browser import launch_chromium
 from tests.web.pages import npm_install
@@ -27,14 +28,16 @@ def vite(*arguments):
     return [programs.require("node"), "node_modules/vite/bin/vite.js", *arguments]
 
 
-@pytest.fixture(scope="session")
-def examples(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("examples")
+def build_examples(folder):
     for name in ("chat_server.py", "chat_agent.py"):
         shutil.copy(EXAMPLES / name, folder)
     page = npm_install(EXAMPLES / "chat_ui", folder / "chat_ui")
     subprocess.run(vite("build"), cwd=page, check=True)
-    return folder
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    return built_once(tmp_path_factory, "examples", build_examples)
 
 
 async def get(url):
