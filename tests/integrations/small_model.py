@@ -125,7 +125,8 @@ def main(folder):
     url = f"http://127.0.0.1:{port}"
     os.environ |= {"OPENAI_API_KEY": "unused", "OPENAI_BASE_URL": f"{url}/v1"}
     example = runpy.run_path(str(EXAMPLE))
-    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--temp", "0", "-t", "2"]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--temp", "0"]
+    options += ["--threads", "1", "--ctx-size", "2048", "--n-predict", "100"]
     with tempfile.TemporaryDirectory() as store, open(Path(folder, "server.log"), "w") as log:
         with subprocess.Popen([program, "-m", model, *options], stdout=log, stderr=log) as server:
             try:
