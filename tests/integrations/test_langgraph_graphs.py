@@ -144,14 +144,15 @@ async def test_a_removed_prompt_does_not_bring_old_replies_back(chat):
     assert await chat.shown() == ["good", "1", "bad", "2"]
 
 
-@pytest.mark.parametrize("guard_is_last", [True, False])
-async def test_a_reply_that_a_guardrail_rewrites_is_replaced(chat, guard_is_last):
+@pytest.mark.parametrize(("place", "as_a_node"), [("after", False), ("before", True)])
+async def test_a_reply_that_a_guardrail_rewrites_is_replaced(chat, place, as_a_node):
     async def reply(history):
         calls = [b for b in (await shop_model(history)).blocks if isinstance(b, hr.ToolCallBlock)]
         return hr.Message("assistant", [hr.TextBlock("Ask a@example.com"), *calls])
 
-    guard = {"after" if guard_is_last else "before": [PIIMiddleware("email", apply_to_output=True)]}
+    guard = {place: [PIIMiddleware("email", apply_to_output=True)]}
     agent, safe = shop(Model(reply=reply), chat.body, **guard), "Ask [REDACTED_EMAIL]"
+    agent = chain(agent) if as_a_node else agent
     await chat.say(agent, "refund:7")
     state = await chat.answer(agent)
     assert await chat.shown() == texts(state) == ["refund:7", safe, "refund 7 ok", safe]

@@ -329,6 +329,116 @@ async def test_a_rerun_goes_on_after_a_turn_whose_recorded_checkpoints_it_copies
     assert paths == ({"request.messages"} if odd_one == "changed" else set())
 
 
+async def test_a_fork_runs_the_edits_of_its_own_answer(chat):
+    agent = shop(Model(), chat.body)
+    await chat.say(agent, "refund:7")
+    await chat.answer(agent)
+    seqs = {type(event): seq async for event, seq in chat.harness.history("chat")}
+    fork = await operations.fork_session(chat.harness, "chat", "f", at_seq=seqs[hr.ToolStarted] - 1)
+    await chat.harness.answer("f", fork.open_gates[0], "approve", arguments={"order": 8})
+    async with chat.harness.session("f") as session, session.resume() as turn:
+        assert (await run(agent, turn))["messages"][-2].text.startswith("refund 8 ok")
+
+
+async def test_an_error_that_the_model_is_told_of_is_a_failed_call(chat):
+    async def reply(history):
+        call = hr.ToolCallBlock("c", "lookup", {"order": "seven"})
+        return hr.Message("assistant", [call] if len(history) == 1 else [hr.TextBlock("Sorry.")])
+
+    state = await chat.say(shop(Model(reply=reply), chat.body), "hi")
+    events = [event async for event, _ in chat.harness.history("chat")]
+    assert [event.outcome for event in events if isinstance(event, hr.ToolFinished)] == ["failed"]
+    assert "valid integer" in state["messages"][-2].text
+
+
+async def test_a_retry_after_another_turn_loses_neither(chat):
+    failures = [OSError("overloaded")]
+
+    async def reply(history):
+        if history[-1].role == "tool" and failures:
+            raise failures.pop()
+        return await shop_model(history)
+
+    agent = shop(Model(reply=reply), chat.body)
+    with pytest.raises(OSError, match="overloaded"):
+        await chat.say(agent, "lookup:1")
+    await chat.say(agent, "between")
+    failed = (await chat.harness.transcript("chat")).turns[0]
+    async with hr.Worker(chat.harness, lambda turn: run(agent, turn)):
+        await chat.harness.wait("chat", await chat.harness.retry("chat", failed.id))
+    assert sorted(prompts(await chat.say(agent, "bye"))) == ["between", "bye", "lookup:1"]
+    assert chat.ran == ["lookup"]
+
+
+async def test_an_edit_of_the_state_during_a_pause_holds(chat):
+    builder = StateGraph(Order).add_node("look", lambda _: {}).add_edge(START, "look")
+    builder.add_node("ask", lambda state: {"answers": [interrupt("Sure?"), state["order"]]})
+    graph = builder.add_edge("look", "ask").compile(JournalSaver(chat.harness))
+    await chat.say(graph, "go", {"order": 7})
+    await graph.aupdate_state(THREAD, {"order": 8})
+    assert await chat.answer(graph) is None  # The node asks anew, since its state has changed.
+    assert (await chat.answer(graph))["answers"] == ["approve", 8]
+
+
+async def test_a_compaction_keeps_the_rest_of_the_state(chat):
+    builder = StateGraph(Counted).add_node("count", lambda _: {"turns": 1})
+    graph = builder.add_edge(START, "count").compile()
+    await chat.say(graph, "one")
+    async with chat.harness.session("chat") as session, session.turn() as turn:
+        await turn.compact("summary", [hr.Message.user("so far")])
+    state = await chat.say(graph, "two")
+    assert (prompts(state), state["turns"]) == (["so far", "two"], 2)
+
+
+async def test_the_next_turn_has_a_result_that_a_failed_one_never_showed(chat):
+    looked = asyncio.Event()
+
+    class Noting(AgentMiddleware):
+        async def awrap_tool_call(self, request, handler):
+            result = await handler(request)
+            looked.set()
+            return result
+
+    async def body(name, order):
+        if order == 13:
+            await looked.wait()
+            raise KeyError(order)
+        return await chat.body(name, order)
+
+    agent = shop(Model(), body, before=[Noting()])
+    with pytest.raises(KeyError):
+        await chat.say(agent, "lookup:13 lookup:1")
+    state = await chat.say(agent, "bye")
+    results = [message.text for message in state["messages"] if isinstance(message, ToolMessage)]
+    assert results == ["The tool ran and failed.", "lookup 1 ok"]
+
+
+async def test_a_node_that_was_cut_off_after_its_model_call_does_not_make_it_again(chat):
+    async def reply(history):
+        chat.ran.append("model")
+        return hr.Message.assistant("Hello.")
+
+    async def think(state):
+        said = await JournalModel(Model(reply=reply)).ainvoke(state["messages"])
+        if not replied.is_set():
+            replied.set()
+            await asyncio.Event().wait()
+        return {"messages": [said]}
+
+    async def begin():
+        async with chat.harness.session("chat") as s, s.turn("hi", resumable=True) as turn:
+            await run(graph, turn)
+
+    replied = asyncio.Event()
+    graph = StateGraph(MessagesState).add_node(think).add_edge(START, "think").compile()
+    running = asyncio.create_task(begin())
+    await replied.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    await chat.answer(graph)
+    assert (await chat.shown(), chat.ran) == (["hi", "Hello."], ["model"])
+
+
 async def test_a_stored_sample_goes_on(chat):
     """It has a finished turn, and one that waits to refund order 3."""
     await operations.import_session(chat.harness, SAMPLES / "langgraph.v1.jsonl")

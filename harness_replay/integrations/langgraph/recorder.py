@@ -185,7 +185,7 @@ class Recorder:
                     known = self._replies.get(message.id)
                     if is_root and (known is None or known.hidden):
                         await self._store(message, self._new_key("message"), is_reply=True)
-                    elif known and not known.hidden and is_root and message is messages[-1]:
+                    elif known and not known.hidden and message is messages[-1]:
                         await self._show_rewritten(message, known)
                 elif isinstance(message, ToolMessage) and reply is not None:
                     known = self._replies.get(reply.id)
