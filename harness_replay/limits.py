@@ -25,7 +25,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     subscriber_bytes: int = 8 * MIB
     draft_chars: int = MIB
     # The stored size of the model histories and threads that a harness keeps between uses.
-    history_bytes: int = 32 * MIB
+    history_bytes: int = 64 * MIB
     # How many prompts may wait in one session.
     queued_prompts: int = 1000
     # How long a PostgreSQL lease outlives its last renewal.
