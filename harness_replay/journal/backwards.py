@@ -24,16 +24,13 @@ _MAX_WINDOW_RECORDS = 4096
 class Windows(Generic[T]):
     """Ranges of a journal, each one directly before the last. A cursor reads each forwards."""
 
-    def __init__(
-        self, open_range: Callable[[int, int], Cursor[T]], last: int, after: int = 0
-    ) -> None:
+    def __init__(self, open_range: Callable[[int, int], Cursor[T]], last: int) -> None:
         self._open_range = open_range
-        self._after = after
         # How many records lie before the windows that were taken.
         self.left = last
 
     async def take(self, records: int) -> list[T]:
-        first = max(self._after + 1, self.left - min(records, _MAX_WINDOW_RECORDS) + 1)
+        first = max(1, self.left - min(records, _MAX_WINDOW_RECORDS) + 1)
         items: list[T] = []
         async with self._open_range(first, self.left) as cursor:
             while more := await take_slice(cursor):
@@ -56,22 +53,26 @@ async def snapshot_through(journals: Journals, session_id: str, last: int) -> Sn
 
 
 async def newest_first(
-    journals: Journals, session_id: str, last: int, needs: Needs, *, after: int = 0
+    journals: Journals, session_id: str, last: int, needs: Needs
 ) -> AsyncGenerator[Delivery, None]:
     """The needed events, internal ones too. A blob is fetched only when its turn has come."""
     snapshot = await snapshot_through(journals, session_id, last)
-    windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last, after)
+    windows = Windows(lambda a, b: journals.sparse(session_id, a, b, snapshot), last)
     records = _FIRST_WINDOW_RECORDS
-    while windows.left > after:
+    while windows.left:
         for found in reversed(await windows.take(records)):
             if isinstance(found, Unfetched):
-                label = found.label
-                if label is not None and not needs(label.type, label.loop_id, label.topic):
+                if not may_be_needed(found, needs):
                     continue
                 found = await journals.record_at(session_id, found.seq, snapshot)
             if (delivery := if_needed(found, needs)) is not None:
                 yield delivery
         records *= 2
+
+
+def may_be_needed(found: Unfetched, needs: Needs) -> bool:
+    label = found.label
+    return label is None or needs(label.type, label.loop_id, label.topic)
 
 
 def if_needed(found: RecordDelivery, needs: Needs) -> Delivery | None:

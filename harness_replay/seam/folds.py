@@ -1,18 +1,19 @@
 """What an integration works out from all of a loop's notes, kept from one use to the next."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Protocol, TypeVar
 
-from harness_replay.journal.backwards import newest_first
+from harness_replay.events.base import Delivery
+from harness_replay.journal.backend import Snapshot
+from harness_replay.journal.backwards import Needs, if_needed, may_be_needed
 from harness_replay.journal.bookmarks import is_in_place
+from harness_replay.journal.cursor import take_slice
+from harness_replay.journal.records import Unfetched
 from harness_replay.journal.shelf import Bookmark, Shelved, stored_size
 from harness_replay.journal.store import Journals
 from harness_replay.seam.history import HistoryEntry
 from harness_replay.seam.notes import Note, NoteReader
-
-_NOTES_AT_A_TIME = 128
 
 
 class Fold(Protocol):
@@ -21,6 +22,21 @@ class Fold(Protocol):
 
 
 F = TypeVar("F", bound=Fold)
+
+
+async def _slices(
+    journals: Journals, session_id: str, after: int, snapshot: Snapshot, needs: Needs
+) -> AsyncGenerator[list[Delivery], None]:
+    async with journals.sparse(session_id, after + 1, snapshot.tip, snapshot) as cursor:
+        while records := await take_slice(cursor):
+            needed = []
+            for found in records:
+                if isinstance(found, Unfetched):
+                    if not may_be_needed(found, needs):
+                        continue
+                    found = await journals.record_at(session_id, found.seq, snapshot)
+                needed.append(if_needed(found, needs))
+            yield [*filter(None, needed)]
 
 
 @contextlib.asynccontextmanager
@@ -43,30 +59,26 @@ async def kept_fold(
     def needs(event_type: str, in_loop: str | None, topic: str | None) -> bool:
         return in_loop == loop_id and topic is not None and topic.startswith(reader.prefixes)
 
-    async def notes_after(seq: int) -> tuple[list[HistoryEntry], int]:
-        entries, size = [], 0
-        found = newest_first(journals, session_id, snapshot.tip, needs, after=seq)
-        async with contextlib.aclosing(found):
-            async for event, at in found:
-                entries.append(HistoryEntry(event, at or 0, reader.decode(event, at)))
-                size += stored_size(event)
-        return entries[::-1], size
+    def after_reading(kept: Shelved, notes: list[Delivery]) -> Shelved | None:
+        entries = [HistoryEntry(event, seq or 0, reader.decode(event, seq)) for event, seq in notes]
+        if not kept.value.read(entries):
+            return None
+        if not entries:
+            return kept
+        bookmark = Bookmark(edition, entries[-1].seq, entries[-1].event.event_id)
+        return Shelved(kept.value, bookmark, kept.size + stored_size(notes))
 
     if kept and await is_in_place(journals, session_id, kept.bookmark, edition, snapshot):
-        entries, size = await notes_after(kept.bookmark.seq)
-        kept = kept._replace(size=kept.size + size) if kept.value.read(entries) else None
+        newer = _slices(journals, session_id, kept.bookmark.seq, snapshot, needs)
+        kept = after_reading(kept, [note async for some in newer for note in some])
     else:
         kept = None
     if kept is None:
-        entries, size = await notes_after(0)
-        kept = Shelved(new(session_id), Bookmark(edition, 0, ""), size)
-        for first in range(0, len(entries), _NOTES_AT_A_TIME):
-            kept.value.read(entries[first : first + _NOTES_AT_A_TIME])
-            await asyncio.sleep(0)
-    if entries:
-        kept = kept._replace(
-            bookmark=Bookmark(edition, entries[-1].seq, entries[-1].event.event_id)
-        )
+        kept = Shelved(new(session_id), Bookmark(edition, 0, ""), 0)
+        # A slice at a time: all of them at once would keep the collector busy for seconds.
+        async with contextlib.aclosing(_slices(journals, session_id, 0, snapshot, needs)) as slices:
+            async for some in slices:
+                kept = after_reading(kept, some) or kept
     yield kept.value
     if kept.bookmark.seq and not journals.closed:
         journals.shelf.put(session_id, kind, kept)
