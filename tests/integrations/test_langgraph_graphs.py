@@ -92,7 +92,12 @@ async def test_a_tool_runs_a_graph_as_a_sub_agent(chat):
             return texts(await run(shop(Model(), chat.body), clerk))[-2]
 
     agent = shop(Model(), chat.body, more=[pay])
-    assert texts(await chat.say(agent, "pay:1")) == ["pay:1", "Wait.", "lookup 1 ok", "Done."]
+    async with chat.harness.session("chat") as session:
+        live = session.subscribe()
+        async with session.turn("pay:1") as turn:
+            assert texts(await run(agent, turn)) == ["pay:1", "Wait.", "lookup 1 ok", "Done."]
+    tokens = [event.text async for event, _ in live if isinstance(event, hr.TokenDelta)]
+    assert tokens == ["Wait.", "Wait.", "Done.", "Done."]
     await chat.rerun(agent, run_tools=["pay"])
     assert chat.ran == ["lookup"]
 

@@ -315,7 +315,8 @@ async def test_a_rerun_goes_on_after_a_turn_whose_recorded_checkpoints_it_copies
         name = "other" if prompt == "another agent's" else "shop"
         with contextlib.suppress(OSError):
             async with chat.harness.session("chat") as s, s.turn(prompt, agent_name=name) as turn:
-                await run(agent, turn)
+                # The re-run's checkpoints lack this, and so have fewer pieces.
+                await run(agent, turn, config={"metadata": {"trace": prompt * 50}})
 
     async def changed(turn):
         wording = "Be brief." if turn.prompt == "changed" else None
@@ -437,6 +438,26 @@ async def test_a_node_that_was_cut_off_after_its_model_call_does_not_make_it_aga
     await asyncio.wait([running])
     await chat.answer(graph)
     assert (await chat.shown(), chat.ran) == (["hi", "Hello."], ["model"])
+
+
+async def test_a_denial_holds_for_an_agent_without_the_middleware(chat):
+    agent = shop(Model(), chat.body, journal=False)
+    await chat.say(agent, "refund:7")
+    state = await chat.answer(agent, "deny", text="Too old.")
+    assert (chat.ran, state["messages"][-2].text.endswith("Too old.")) == ([], True)
+
+
+async def test_a_models_secret_settings_are_not_recorded(chat):
+    model = Model().bind(top_p=1, extra_headers={"x-tenant": "s3"}, options={"db_secret": "s3"})
+
+    async def think(state):
+        return {"messages": [await JournalModel(model).ainvoke(state["messages"])]}
+
+    await chat.say(
+        StateGraph(MessagesState).add_node(think).add_edge(START, "think").compile(), "hi"
+    )
+    (call,) = [call async for call in chat.harness.model_calls("chat")]
+    assert call.request["settings"] == {"top_p": 1, "options": {}}
 
 
 async def test_a_stored_sample_goes_on(chat):

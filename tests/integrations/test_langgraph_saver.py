@@ -157,3 +157,12 @@ async def test_several_savers_write_to_one_thread_at_once(tmp_path, is_open):
         await asyncio.gather(*(graph.ainvoke({"messages": "hi"}, THREAD) for graph in graphs))
     async with hr.connect(tmp_path) as harness:
         assert (await plain_shop(harness).aget_state(THREAD)).values["messages"][-1].text == "Done."
+
+
+async def test_a_write_that_is_cancelled_is_stored_all_the_same(harness):
+    saver, checkpoint = JournalSaver(harness), empty_checkpoint()
+    writing = asyncio.create_task(saver.aput(THREAD, checkpoint, {}, {}))
+    await asyncio.sleep(0)
+    writing.cancel()
+    await asyncio.wait([writing])
+    assert (await saver.aget_tuple(THREAD)).checkpoint["id"] == checkpoint["id"]
