@@ -70,6 +70,8 @@ class ToolAttempt(Attempt):
     first_seq: int = 0
     # The data of its outcome's note.
     outcome: dict[str, Any] | None = None
+    # It stopped to wait for a person, and a later attempt goes on with it.
+    was_put_off: bool = False
 
     @property
     def has_outcome(self) -> bool:
@@ -260,10 +262,14 @@ class _Reader:
                 before = self._latest.get(id_)
                 first_seq = before.first_seq if isinstance(before, ToolAttempt) else 0
                 tool.first_seq = first_seq if first_seq > turn.seq else seq
+                if isinstance(before, ToolAttempt) and before.was_put_off:
+                    turn.attempts = [each for each in turn.attempts if each is not before]
                 self._begin(turn, tool)
         elif isinstance(event, ev.ToolFinished):
-            if tool_call := self._latest.get(keys.tool_arguments(keys_of, event.key)):
+            tool_call = self._latest.get(keys.tool_arguments(keys_of, event.key))
+            if isinstance(tool_call, ToolAttempt):
                 tool_call.end_seq, tool_call.time = seq, event.created_at
+                tool_call.was_put_off = event.put_off
         elif isinstance(event, ev.GateOpened):
             id_ = keys.gate(keys_of, event.gate.key)
             # A fork asks again, and then only the later answer counts.

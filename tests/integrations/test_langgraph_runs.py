@@ -178,7 +178,8 @@ async def test_a_tool_that_was_cut_off_after_its_own_interrupt_is_not_entered_ag
     assert "Outcome unknown" in state["messages"][-2].text
 
 
-async def test_a_tools_own_interrupt_is_re_run_without_the_tool(chat):
+@pytest.mark.parametrize("pauses", [True, False])
+async def test_a_tools_own_interrupt_is_re_run_without_the_tool(chat, pauses):
     @tool
     async def pay(order: int) -> str:
         """Pay."""
@@ -186,8 +187,14 @@ async def test_a_tools_own_interrupt_is_re_run_without_the_tool(chat):
         return "paid"
 
     agent = shop(Model(), chat.body, more=[pay])
-    await chat.say(agent, "pay:7")
-    await chat.answer(agent)
+    if pauses:
+        await chat.say(agent, "pay:7")
+        await chat.answer(agent)
+    else:
+        async with chat.harness.session("chat") as session, session.turn("pay:7") as turn:
+            await run(agent, turn)
+            await session.answer(session.open_gates[0].id, "approve")
+            await run(agent, turn)
     await chat.rerun(agent)
     assert chat.ran == ["approve"]
 
