@@ -199,7 +199,16 @@ def _asked_in(pending: Interrupt) -> list[tuple[Any, Sequence[str]]]:
     """The calls that `HumanInTheLoopMiddleware` asks about, each with the decisions it allows."""
     match pending.value:
         case {"action_requests": [*asked], "review_configs": [*configs]}:
-            return [(a, c["allowed_decisions"]) for a, c in zip(asked, configs, strict=True)]
+            reviews: list[tuple[Any, Sequence[str]]] = []
+            for pair in itertools.zip_longest(asked, configs):
+                match pair:
+                    case {"name": str(), "args": dict()} as request, {
+                        "allowed_decisions": [*kinds]
+                    }:
+                        reviews.append((request, kinds))
+                    case _:
+                        return []  # Another shape is a plain question.
+            return reviews
         case {"type": "tool_approval", "tool_call_id": _}:
             return [(pending.value, _decisions_in(pending.response_schema))]
     return []

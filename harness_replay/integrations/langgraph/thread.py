@@ -21,6 +21,7 @@ from msgspec.structs import replace
 import harness_replay as hr
 from harness_replay import seam
 from harness_replay.integrations._stored import reading
+from harness_replay.integrations.langgraph import values
 from harness_replay.integrations.langgraph.pieces import Pieces
 
 
@@ -153,7 +154,7 @@ class Thread:
         with reading("a checkpoint", self.id):
             value = serde.loads_typed(pieces.fetch(tree))
             msgspec.convert(value, shape)
-            return value
+            return values.checked(value)
 
     def metadata(self, serde: SerializerProtocol, saved: Saved) -> Any:
         return self._value(serde, saved.pieces, saved.note.metadata, dict)

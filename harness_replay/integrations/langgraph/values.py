@@ -11,9 +11,9 @@ import base64
 import math
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from msgspec import DecodeError, Raw, msgpack
+from msgspec import DecodeError, Raw, Struct, convert, msgpack
 
 from harness_replay.integrations._stored import reading
 
@@ -24,6 +24,12 @@ _MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _items = msgpack.Decoder(list[Raw]).decode
 
 
+class _Call(Struct):
+    id: str | None
+    name: str | None
+    args: Any
+
+
 def dump(serde: SerializerProtocol, value: object) -> Any:
     kind, data = serde.dumps_typed(value)
     return _whole(data, 0) if kind == MSGPACK else opaque(kind, data)
@@ -31,7 +37,15 @@ def dump(serde: SerializerProtocol, value: object) -> Any:
 
 def load(serde: SerializerProtocol, tree: Any) -> Any:
     with reading("a stored value of the graph"):
-        return serde.loads_typed(typed(tree) or (MSGPACK, pack(tree)))
+        return checked(serde.loads_typed(typed(tree) or (MSGPACK, pack(tree))))
+
+
+def checked(value: Any) -> Any:
+    """The serializer makes a message without validation if its fields do not fit."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, AIMessage):
+            convert([*item.tool_calls, *item.invalid_tool_calls], list[_Call])
+    return value
 
 
 def load_messages(serde: SerializerProtocol, tree: Any) -> list[Any]:
