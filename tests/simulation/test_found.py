@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from harness_replay import operations
-from harness_replay.backends.files import disk, inbox
+from harness_replay.backends.files import cache, disk, inbox
 from harness_replay.backends.files.layout import Layout, SessionFiles
 from tests.support.events import Note, collect, texts
 
@@ -150,3 +150,55 @@ def test_a_request_that_is_taken_for_a_leftover_is_posted_again(tmp_path, monkey
     monkeypatch.setattr(disk, "write_at", sweep_once)
     inbox.post(files, "first", b"hello")
     assert inbox.read(files) == {"first": b"hello"}
+
+
+@pytest.mark.parametrize("ask", ["search", "filter"])
+async def test_the_index_does_not_pass_over_a_write_that_is_being_synced(
+    store, connect, monkeypatch, ask
+):
+    harness = await connect(store)
+    session = await harness.session("chat")
+    await session.publish(Note(text="first"))
+    written, go_on, sync = threading.Event(), threading.Event(), disk.sync
+
+    def slow(fd):
+        if not written.is_set():
+            written.set()
+            go_on.wait(60)
+        sync(fd)
+
+    def find():
+        return harness.search("tulips") if ask == "search" else harness.sessions(owner="ann")
+
+    monkeypatch.setattr(disk, "sync", slow)
+    naming = asyncio.create_task(harness.update_session("chat", title="tulips", owner="ann"))
+    await asyncio.to_thread(written.wait, 60)
+    await find()
+    go_on.set()
+    await naming
+
+    assert len(await find()) == 1
+
+
+async def test_a_redaction_sweeps_a_staging_whose_journal_was_moved_out(store, connect):
+    """Its directory was not synced, so a power loss could bring a copy of that journal back."""
+    harness = await connect(store)
+    async with harness.session("chat") as session:
+        await session.publish(Note(text="4111"))
+    for name in ("sessions", "active"):
+        (store / "staging" / "killed" / name).mkdir(parents=True)
+
+    await operations.redact_session(harness, "chat", "4111")
+
+    assert not (store / "staging" / "killed").exists()
+
+
+def test_caches_may_be_deleted_while_they_are_forgotten(tmp_path, monkeypatch):
+    files, unlink = SessionFiles(Layout(str(tmp_path)), "chat"), os.unlink
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "chat.idle").touch()
+    monkeypatch.setattr(os, "unlink", lambda path: (unlink(path), os.rmdir(tmp_path / "cache")))
+
+    cache.forget_contents(files)
+
+    assert not (tmp_path / "cache").exists()

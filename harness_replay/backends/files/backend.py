@@ -114,11 +114,17 @@ class FileBackend:
         self._acquiring: set[str] = set()
         self._lock_was_tried = False
         self._changes = JournalChanges(layout)
-        self.index = SqliteIndex(IndexFile(threads, layout), self._changes)
+        self.index = SqliteIndex(IndexFile(threads, layout), self._changes, self._is_mid_write)
         self.relay = SocketRelay(threads, layout.root)
 
     def _files(self, session_id: str) -> SessionFiles:
         return SessionFiles(self._layout, session_id)
+
+    def _is_mid_write(self, session_id: str) -> bool:
+        """Blocking. Whether the file goes on beyond where this harness's snapshots end."""
+        if (lease := self._leases.get(session_id)) is None:
+            return False
+        return os.stat(lease.appender.files.journal).st_size > lease.appender.tail.end
 
     async def _run(self, function: Callable[[*Args], T], *args: *Args) -> T:
         try:

@@ -168,4 +168,5 @@ def forget_contents(files: SessionFiles) -> None:
             os.unlink(path)
             removed = True
     if removed:
-        disk.sync_directory(files.layout.cache)
+        with contextlib.suppress(FileNotFoundError):  # Anyone may delete it at any time.
+            disk.sync_directory(files.layout.cache)

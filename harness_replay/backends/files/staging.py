@@ -32,10 +32,11 @@ def sweep_staging(layout: Layout) -> None:
 
 
 def _is_abandoned(staged: Layout) -> bool:
-    had_begun = disk.exists(staged.blobs)  # A power loss may keep them and lose the journal.
+    # Both are made once the journal is locked, and may outlast it: in a swap, or a power loss.
+    had_begun = disk.exists(staged.active) or disk.exists(staged.blobs)
     for name in disk.names_in(staged.sessions):
         with disk.opened(f"{staged.sessions}/{name}") as fd:
-            if os.fstat(fd).st_size:  # Its writer locks it before the first byte.
+            if had_begun or os.fstat(fd).st_size:  # Its writer locks it before the first byte.
                 with disk.probe(fd) as held:
                     return not held
     return had_begun or time.time() - os.stat(staged.root).st_mtime > _SETTING_UP_SECONDS

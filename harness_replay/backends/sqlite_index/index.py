@@ -81,7 +81,13 @@ def _is_current(row: Row | None, version: Version | None, text: bool) -> bool:
 class SqliteIndex:
     """Several processes can share the tables. Each finds out for itself what has changed."""
 
-    def __init__(self, database: Database, source: Source) -> None:
+    def __init__(
+        self,
+        database: Database,
+        source: Source,
+        is_mid_write: Callable[[str], bool] = lambda session_id: False,
+    ) -> None:
+        self._is_mid_write = is_mid_write
         self._database = database
         self._source = source
         self._lock = threading.Lock()
@@ -190,7 +196,9 @@ class SqliteIndex:
                 version = self._source.version(session_id)
                 if version is None or _is_current(row, version, text):
                     continue
-                if tip := self._source.tip(session_id) if text else (0, None):
+                tip = self._source.tip(session_id) if text else (0, None)
+                # Reads would stop short of this version, so the session stays behind for now.
+                if tip and not self._is_mid_write(session_id):
                     seq = self._text_seq(session_id, row) if text else 0
                     found.append(
                         Backlog(session_id, seq, tip[0], _Token(generation, version, tip[1]))
