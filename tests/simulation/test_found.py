@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -202,3 +203,32 @@ def test_caches_may_be_deleted_while_they_are_forgotten(tmp_path, monkeypatch):
     cache.forget_contents(files)
 
     assert not (tmp_path / "cache").exists()
+
+
+async def test_a_redactions_note_that_comes_back_takes_no_blob_that_is_used_again(
+    store, connect, monkeypatch
+):
+    harness, large = await connect(store, offload_bytes=2000), Note(text="x" * 3000)
+    async with harness.session("chat") as session:
+        await session.publish(Note(text="4111"))
+        before = (journal := store / "sessions" / "chat.jsonl").read_bytes()
+        await session.publish(large)
+    journal.write_bytes(before)  # As if the blob had been stored, and the append had failed.
+    shutil.rmtree(store / "cache")
+    notes, remove = {}, disk.remove
+
+    def keep_notes(path):
+        if "/rewrites/" in path:
+            notes[path] = Path(path).read_bytes()
+        remove(path)
+
+    monkeypatch.setattr(disk, "remove", keep_notes)
+    await operations.redact_session(harness, "chat", "4111")
+    async with harness.session("chat") as session:
+        await session.publish(large)
+    [(path, note)] = notes.items()
+    Path(path).write_bytes(note)
+
+    fresh = await connect(store)
+
+    assert texts(await collect(fresh.history("chat"))) == ["[redacted]", large.text]

@@ -22,11 +22,13 @@ def finish_rewrite(files: SessionFiles, fd: int, index: SqliteIndex) -> None:
     """Free what the journal that is open as `fd` has replaced. No other writer may hold it."""
     try:
         with open(files.rewrite_note, "rb") as note:
-            journal_id, *old_blobs = os.fsdecode(note.read()).split("/")
+            edition, *old_blobs = os.fsdecode(note.read()).split("/")
     except FileNotFoundError:
         return
-    layout, found = files.layout, JournalFile(fd, os.fstat(fd).st_size).header(files.session_id)
-    if found and found[0].journal == journal_id:
+    layout, file = files.layout, JournalFile(fd, os.fstat(fd).st_size)
+    found = file.header(files.session_id)
+    # A power loss can bring back a note that was dealt with. Later records may use its blobs again.
+    if found and edition == f"{found[0].journal} {file.size}":
         disk.sync_directory(layout.sessions)  # Or the old journal could return, without its blobs.
         for name in sorted(set(disk.names_in(files.blobs)).intersection(old_blobs)):
             disk.remove(f"{files.blobs}/{name}")
@@ -86,7 +88,7 @@ class FileRewrite(FileStaging):
     def _write_note(self) -> None:
         files, new = self._files, self._appender
         old_blobs = set(disk.names_in(files.blobs)) - set(disk.names_in(new.files.blobs))
-        note = "/".join([new.tail.journal_id, *sorted(old_blobs)])
+        note = "/".join([f"{new.tail.journal_id} {new.tail.end}", *sorted(old_blobs)])
         files.layout.owner.make_directory(files.layout.rewrites, durable=True)
         files.layout.owner.replace_file(files.rewrite_note, os.fsencode(note), durable=True)
 
