@@ -76,3 +76,38 @@ async def test_a_look_reads_the_journal_only_if_it_must(memory, monkeypatch, che
     async with hr.Worker(memory, asyncio.sleep):
         await asyncio.sleep(0.5)
     assert reads == ([] if checkpoint == "current" else [2])
+
+
+@pytest.mark.parametrize(("looks", "says"), [(0, "the search for turns"), (1, "session 'chat'")])
+async def test_the_first_failure_to_read_is_logged(memory, monkeypatch, caplog, looks, says):
+    await memory.send("chat", "hi")
+    reader = journals_of(memory).reader
+    errors = [*[None] * looks, hr.StoreError("away")]
+
+    async def heads(*args, real=reader.heads, **options):
+        if errors and (error := errors.pop(0)):
+            raise error
+        return await real(*args, **options)
+
+    monkeypatch.setattr(reader, "heads", heads)
+    async with hr.Worker(memory, lambda turn: turn.step("Done.")):
+        await asyncio.sleep(2)
+    [message] = caplog.messages
+    assert message.startswith(says) and "away" in message
+    assert await statuses(memory) == ["done"]
+
+
+async def test_a_turn_that_is_slow_to_pause_counts_as_room_to_come(memory):
+    async def agent(turn):
+        try:
+            await turn.ask("ask", "Go on?")
+        finally:
+            await asyncio.sleep(1.05)
+
+    async with hr.Worker(memory, agent, max_running_turns=3):
+        for session_id in "abcd":
+            await memory.send(session_id, "hi")
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(3)
+        found = [(await statuses(memory, session_id))[0] for session_id in "abcd"]
+    assert found == ["paused", "running", "running", "running"]
