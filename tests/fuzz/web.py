@@ -3,10 +3,12 @@
 import asyncio
 import json
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import quote, unquote
 
 import harness_replay as hr
 from harness_replay.web import create_app, run_in_browser
+from harness_replay.web.conversation import following
 from tests.fuzz import samples
 from tests.fuzz.samples import SESSION
 from tests.fuzz.targets import Target
@@ -93,12 +95,20 @@ class Posts(Target):
 
             await self.converse(app, post)
             assert (await app.harness.transcript(SESSION)).turns[0].status == "done"
-        return [b"\0" + b"".join(lines[:count]) for count in range(1, len(lines) + 1)]
+        self._valid = [b"".join(lines[:count]) for count in range(1, len(lines) + 1)]
+        return [b"\0" + data for data in self._valid]
 
     def _app(self):
         return create_app(hr.connect("memory:"), authorize=_anyone, agent=_agent, viewer=True)
 
     async def read(self, options, data):
+        # A stream lingers at a gate in case the turn goes on, which would take all the time.
+        # Cutting that short can get the next post refused, so the valid inputs are spared.
+        quiet = following._QUIET_SECONDS if data in self._valid else 0.005
+        with mock.patch.object(following, "_QUIET_SECONDS", quiet):
+            await self._post_all(data)
+
+    async def _post_all(self, data):
         async with self._app() as app:
             bodies = data.splitlines()[:_MOST_REQUESTS]
             statuses = {(await call(app, "POST", self.route, body)).status for body in bodies}
