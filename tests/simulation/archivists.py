@@ -50,9 +50,10 @@ class Archivists(Actors):
             self._model.redacted(word)
 
     async def _rename(self, harness):
-        title, owner = self._model.new_word(), self._rng.choice(OWNERS)
-        await harness.update_session(self._session_id, title=title, owner=owner)
-        self._retired.append(title)
+        word, owner = self._model.new_word(), self._rng.choice(OWNERS)
+        # A search leaves out a title that equals the next hit, as a redacted word alone would.
+        await harness.update_session(self._session_id, title=f"On {word}", owner=owner)
+        self._retired.append(word)
 
     async def _fork(self, harness):
         if self._model.head and len(self._model.forks) < _MAX_FORKS:
