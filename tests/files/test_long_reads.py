@@ -36,6 +36,23 @@ async def test_every_event_comes_once_whatever_is_in_memory(sample, monkeypatch,
     assert set(flags_seen) == {os.RWF_NOWAIT}
 
 
+async def test_a_read_returns_to_memory_after_a_part_that_is_on_disk(sample, monkeypatch):
+    asked = []
+
+    def preadv(fd, buffers, offset, flags):
+        asked.append(offset)
+        if len(asked) == 1:
+            raise BlockingIOError
+        data = io.BytesIO(os.pread(fd, sum(map(len, buffers)), offset))
+        return sum(data.readinto(buffer) for buffer in buffers)
+
+    monkeypatch.setattr(snapshot, "PAGE_BYTES", 100_000)
+    monkeypatch.setattr(os, "preadv", preadv, raising=False)
+    monkeypatch.setattr(os, "RWF_NOWAIT", 8, raising=False)
+    assert await sample.read() == (TEXTS, None)
+    assert len(asked) > 30
+
+
 async def test_damage_in_a_page_from_memory_is_reported_at_its_seq(sample):
     sample.journal.write_bytes(sample.journal.read_bytes().replace(b'"300 x', b'"300 y'))
     texts, error = await sample.read()

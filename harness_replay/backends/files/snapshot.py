@@ -21,6 +21,8 @@ from harness_replay.limits import KIB
 _CACHED_PAGE_BYTES = 256 * KIB
 # So soon after the last read, the kernel still knows the path, and opening it does not wait.
 _WARM_SECONDS = 0.1
+# Reading ahead stops after so many pages, to see whether the rest of the file is in memory.
+_AHEAD_PAGES = 4
 
 
 def unreadable(files: SessionFiles, seq: int, error: OSError) -> ReplayReadError:
@@ -92,7 +94,8 @@ class FileSnapshot:
             self._ahead = {first: self._threads.run(self._read, first, last)}
         page = await self._ahead.pop(first)
         self._pages_from_disk += 1
-        if self._pages_from_disk > 1 and (following := self._following[0]) <= last:
+        goes_on = self._pages_from_disk > 1 and self._pages_from_disk % _AHEAD_PAGES
+        if goes_on and (following := self._following[0]) <= last:
             ahead = self._ahead[following] = self._threads.run(self._read, following, last)
             ahead.add_done_callback(_tasks.ignore_outcome)
         self._last_read_at = time.monotonic()
