@@ -99,6 +99,8 @@ class Bench:
         for number in range(min(self.rounds, at_most or self.rounds)):
             first = number % len(names)
             for name in names[first:] + names[:first]:
+                # The loop holds the last side's result until it turns. Freeing that takes time.
+                await asyncio.sleep(0)
                 gc.collect()
                 samples[name].append(await sides[name]())
         return samples

@@ -23,12 +23,6 @@ async def rate(side: str, count: int, replay: Callable[[], Awaitable[Read]]) -> 
     return count / seconds
 
 
-async def _second_rate(side: str, count: int, replay: Callable[[], Awaitable[Read]]) -> float:
-    """A virtual machine may take back the memory of a side that has waited for the others."""
-    await replay()
-    return await rate(side, count, replay)
-
-
 async def replay_ours(target: Path) -> Read:
     async with hr.connect(target) as harness:
         return await logs.replay_history(harness, SESSION)
@@ -102,12 +96,6 @@ async def run(bench: Bench) -> AsyncIterator[Row]:
         yield Row(
             f"Replay of {count:,} events", "events/s", rates["ours"], peer, rates[peer], times
         )
-
-    again = await bench.interleave(
-        {side: partial(_second_rate, side, count, readers[side]) for side in ("ours", "aiosqlite")}
-    )
-    label = f"A second replay of {count:,} events"
-    yield Row(label, "events/s", again["ours"], "aiosqlite", again["aiosqlite"], 1.5)
 
     latest = {"ours": partial(_latest_ours, store), "aiosqlite": partial(_latest_sqlite, peers)}
     ms = await bench.interleave(
