@@ -247,6 +247,18 @@ async def test_a_killed_redaction_is_whole_or_undone(shared_target, connect, mom
     assert not await holds(shared_target, "xxxx")
 
 
+async def test_staging_that_a_power_loss_brings_back_is_erased_too(tmp_path, connect):
+    store = str(tmp_path / "store")
+    async with (await connect(store, offload_bytes=4096)).session("chat") as session:
+        for chars in (5000, 5000, 0, 0):
+            await session.publish(Note(text="xxxx" + "." * chars))
+    await helpers.run_until_killed("redact", store, "replaced")
+    (blobs := tmp_path / "store/staging/earlier/blobs").mkdir(parents=True)
+    (blobs / "copy").write_text("xxxx")
+    await connect(store)
+    assert not await holds(store, "xxxx")
+
+
 async def test_the_command_reads_standard_input(tmp_path, connect):
     store = str(tmp_path / "store")
     await converse(harness := await connect(store), blob_chars=1)

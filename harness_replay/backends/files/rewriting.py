@@ -12,7 +12,7 @@ from harness_replay.backends.files.catalog import id_of
 from harness_replay.backends.files.journal_file import JournalFile
 from harness_replay.backends.files.layout import Layout, SessionFiles
 from harness_replay.backends.files.lease import Appender, write_failure
-from harness_replay.backends.files.staging import FileStaging, stage_journal
+from harness_replay.backends.files.staging import FileStaging, stage_journal, sweep_staging
 from harness_replay.backends.files.threads import Threads
 from harness_replay.backends.sqlite_index.index import SqliteIndex
 from harness_replay.errors import ReplayError
@@ -35,6 +35,7 @@ def finish_rewrite(files: SessionFiles, fd: int, index: SqliteIndex) -> None:
         cache.forget_contents(files)
         index.scrub([files.session_id])
         layout.remove_leftovers()
+        sweep_staging(layout)  # A power loss can bring back what was swept before the rewrite.
         for directory in (files.blobs, layout.cache, layout.inbox, layout.staging, layout.root):
             with contextlib.suppress(FileNotFoundError):
                 disk.sync_directory(directory)
