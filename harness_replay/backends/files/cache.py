@@ -128,8 +128,7 @@ class SavedStates:
                 os.unlink(files.idle_state)
             else:
                 os.replace(files.idle_state, files.open_state)
-        with contextlib.suppress(FileNotFoundError):
-            disk.sync_directory(files.layout.cache)
+        disk.sync_directory_if_present(files.layout.cache)
         # Or a cache directory that was just deleted could come back, old marks and all.
         disk.sync_directory(files.layout.root)
 
@@ -168,5 +167,4 @@ def forget_contents(files: SessionFiles) -> None:
             os.unlink(path)
             removed = True
     if removed:
-        with contextlib.suppress(FileNotFoundError):  # Anyone may delete it at any time.
-            disk.sync_directory(files.layout.cache)
+        disk.sync_directory_if_present(files.layout.cache)

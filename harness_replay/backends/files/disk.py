@@ -82,6 +82,12 @@ def sync_directory(path: str) -> None:
             raise
 
 
+def sync_directory_if_present(path: str) -> None:
+    """For one that is made on demand, or that anyone may delete, as the caches' is."""
+    with contextlib.suppress(FileNotFoundError):
+        sync_directory(path)
+
+
 def write_at(fd: int, data: bytes, offset: int) -> None:
     rest = memoryview(data)
     while rest:

@@ -82,8 +82,7 @@ class IndexFile:
             with contextlib.suppress(IndexUnusableError):
                 stack.enter_context(self._locked(exclusive=True))
             self._remove()
-            with contextlib.suppress(FileNotFoundError):
-                disk.sync_directory(self._layout.cache)
+            disk.sync_directory_if_present(self._layout.cache)
 
     def _can_be_trusted(self) -> bool:
         if self._is_damaged() or not (self._is_sealed() or disk.exists(self._undo_log)):

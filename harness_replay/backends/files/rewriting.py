@@ -37,8 +37,7 @@ def finish_rewrite(files: SessionFiles, fd: int, index: SqliteIndex) -> None:
         layout.remove_leftovers()
         sweep_staging(layout)  # A power loss can bring back what was swept before the rewrite.
         for directory in (files.blobs, layout.cache, layout.inbox, layout.staging, layout.root):
-            with contextlib.suppress(FileNotFoundError):
-                disk.sync_directory(directory)
+            disk.sync_directory_if_present(directory)
     disk.remove(files.rewrite_note)
 
 
