@@ -1,7 +1,7 @@
 """Proving that a journal still begins as it did when something was worked out from it."""
 
 from harness_replay.journal.backend import Snapshot
-from harness_replay.journal.records import EventRecord, Unfetched
+from harness_replay.journal.records import Unfetched
 from harness_replay.journal.shelf import Bookmark
 from harness_replay.journal.store import Journals
 
@@ -13,9 +13,4 @@ async def is_in_place(
     if edition is None or edition != bookmark.edition or snapshot.tip < bookmark.seq:
         return False
     found = await anext(journals.sparse(session_id, bookmark.seq, bookmark.seq, snapshot))
-    if isinstance(found, Unfetched):
-        return found.id == bookmark.record_id
-    record = found.record
-    return bookmark.record_id == (
-        record.event.event_id if isinstance(record, EventRecord) else record.id
-    )
+    return bookmark.record_id == (found.id if isinstance(found, Unfetched) else found.record.id)
